@@ -1,0 +1,53 @@
+"""What an exception means: its category, its hint, and what sets it apart from its neighbours."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+from errdiag._classify import data_faults, model_faults, system_faults
+from errdiag._classify.exception_types import BY_ERRNO, BY_TYPE, EXPLICIT_TYPES
+from errdiag._classify.signature import Signature
+
+SIGNATURES = (*system_faults.SIGNATURES, *model_faults.SIGNATURES, *data_faults.SIGNATURES)
+
+_NEEDLES = tuple((needle, row) for row in SIGNATURES for needle in row.needles)
+_ERRNO = re.compile(r"\[Errno (-?\d{1,6})\]")
+
+
+class Diagnosis(NamedTuple):
+    """Each part is None where nothing is known."""
+
+    category: str | None = None
+    kind: str | None = None
+    hint: str | None = None
+
+
+def find_signature(text: str) -> Signature | None:
+    """The first row of the tables that `text` matches."""
+    lowered = text.lower()
+    for needle, row in _NEEDLES:
+        if needle in lowered and (row.pattern is None or re.search(row.pattern, text, re.I)):
+            return row
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def diagnose(exception_type: str, message: str, base_types: tuple[str, ...] = ()) -> Diagnosis:
+    """Diagnose by message first, then by errno, then by the nearest known class."""
+    known = next((name for name in (exception_type, *base_types) if name in BY_TYPE), None)
+    category, hint = BY_TYPE[known] if known else (None, None)
+    if known in EXPLICIT_TYPES:
+        return Diagnosis(category, None, hint)
+    if signature := find_signature(f"{exception_type}: {message}"):
+        return Diagnosis(signature.category, signature.kind, signature.hint)
+    if errno := _ERRNO.match(message):
+        category, hint = BY_ERRNO.get(int(errno[1]), (category, hint))
+        return Diagnosis(category, f"errno {errno[1]}", hint)
+    return Diagnosis(category, None, hint)
+
+
+def is_break_request(error: BaseException) -> bool:
+    """Ours or EasyDeL's, which is known by name so that it need not be imported."""
+    return any(c.__name__ in ("BreakRequest", "EasyDeLBreakRequest") for c in type(error).__mro__)

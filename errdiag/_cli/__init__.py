@@ -1,0 +1,98 @@
+"""The command line. Each command returns its exit code, and `main` is the only exit."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from errdiag._cli.check_ckpt import check_ckpt
+from errdiag._cli.console import prepare_streams, writing_to
+from errdiag._cli.explain import explain
+from errdiag._cli.logs import logs
+from errdiag._cli.output import Output
+from errdiag._cli.runner import refused
+from errdiag._version import __version__
+from errdiag.errors import ConfigError
+
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "check-ckpt": check_ckpt,
+    "logs": logs,
+    "explain": explain,
+}
+
+
+def main() -> None:
+    prepare_streams()
+    arguments = sys.argv[1:]
+    try:
+        code = _application(arguments)(arguments, prog_name="errdiag", standalone_mode=False)
+    except KeyboardInterrupt:
+        code = 130
+    except Exception as error:
+        code = _refuse(error, arguments)
+    with writing_to(sys.stderr):
+        pass  # flushes now, while a failure can still be kept from changing the exit code
+    sys.exit(code)
+
+
+def _application(arguments: list[str]) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    application.callback()(_errdiag)
+    chosen = arguments[0] if arguments and arguments[0] in _COMMANDS else None
+    for name, command in _COMMANDS.items():
+        if chosen in (None, name):  # building the others' flags would slow every start
+            application.command(name)(command)
+    return application
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        with writing_to(sys.stdout):
+            print(f"errdiag {__version__}")
+        raise typer.Exit
+
+
+def _errdiag(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Find what would kill a training run, or what did.
+
+    Exit codes: 0 passed, 1 faults found, 2 could not do the job, 130 or 143 interrupted.
+    """
+
+
+def _refuse(error: Exception, arguments: list[str]) -> int:
+    """Report an error from outside a check, such as a bad flag, in the format asked for."""
+    command = arguments[0] if arguments and arguments[0] in _COMMANDS else ""
+    # typer's usage errors are click's in some releases and its own in others.
+    if hasattr(error, "format_message"):
+        hint = f"See {' '.join(filter(None, ('errdiag', command, '--help')))}."
+        error = ConfigError(error.format_message(), hint=hint)
+    output = Output()
+    formats, reports = (_values_of(flag, arguments) for flag in ("--format", "--report"))
+    with contextlib.suppress(ConfigError):
+        output.choose(formats[-1] if formats else "table", reports)
+    report = refused(command, [], error)
+    output.deliver(report)
+    return report.exit_code
+
+
+def _values_of(flag: str, arguments: list[str]) -> list[str]:
+    return [
+        word.removeprefix(f"{flag}=") if before != flag else word
+        for before, word in zip(["", *arguments], arguments, strict=False)
+        if before == flag or word.startswith(f"{flag}=")
+    ]

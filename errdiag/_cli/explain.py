@@ -1,0 +1,52 @@
+"""`errdiag explain`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from errdiag._cli.console import make_console, writing_to
+from errdiag._rules import RULES, RULES_BY_TOPIC
+from errdiag.errors import ConfigError
+
+
+def explain(
+    rule: Annotated[
+        str | None, typer.Argument(metavar="[RULE]", help="Without one, list every rule.")
+    ] = None,
+) -> int:
+    """Say what a rule means and how to fix it.
+
+    Example: errdiag explain schema-drift
+    """
+    from errdiag._render.sections import Section
+    from errdiag._render.table import print_section
+
+    if rule is None:
+        sections = [
+            Section(topic, rows=[(row.id, row.severity, row.summary) for row in rules])
+            for topic, rules in RULES_BY_TOPIC.items()
+        ]
+    else:
+        found = RULES[_known_rule(rule)]
+        title = f"{found.id} ({found.severity}, {found.category})"
+        sections = [Section(title, lines=[found.summary, "", found.hint])]
+    with writing_to(sys.stdout):
+        console = make_console(sys.stdout)
+        for number, section in enumerate(sections):
+            if number:
+                console.print()
+            print_section(console, section)
+    return 0
+
+
+def _known_rule(name: str) -> str:
+    from difflib import get_close_matches
+
+    rule = name.lower().replace("_", "-")
+    if rule in RULES:
+        return rule
+    nearest = "".join(f"Did you mean {match}? " for match in get_close_matches(rule, RULES, 1))
+    raise ConfigError(f"there is no rule {name!r}", hint=f"{nearest}`errdiag explain` lists them.")

@@ -1,0 +1,128 @@
+"""Shows a running check on standard error, and turns Ctrl-C and SIGTERM into a request to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from errdiag._config import ErrorHandlingConfig
+from errdiag._monitor import Monitor, Progress
+from errdiag._text import printable
+
+if TYPE_CHECKING:
+    from errdiag._render.live import LiveTable
+
+_REDRAW_SECONDS = 0.15
+_SUMMARY_SECONDS = 3.0  # the least time between two plain summaries
+_ALIVE_SECONDS = 30.0  # the most, so that a CI runner does not take the job for dead
+_RATE_SECONDS = 10.0
+
+
+class Interrupted(KeyboardInterrupt):
+    """A second signal came before the check had stopped."""
+
+
+class TerminalMonitor(Monitor):
+    """A live table on a terminal, and plain periodic summaries anywhere else."""
+
+    def __init__(self, config: ErrorHandlingConfig, *, quiet: bool) -> None:
+        self._config = config
+        self._silent = quiet
+        self._started = self._shown_at = self._printed_at = time.monotonic()
+        self._printed = Progress(activity="", unit="")
+        self._history: deque[tuple[float, int]] = deque()
+        self._table: LiveTable | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        signals = (signal.SIGINT, signal.SIGTERM)
+        previous = [signal.signal(number, self._on_signal) for number in signals]
+        try:
+            yield
+        finally:
+            self.release_terminal()
+            for number, handler in zip(signals, previous, strict=True):
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self.stop_signal is None:
+            self.stop_signal, self._signalled_at = number, time.monotonic()
+        elif time.monotonic() - self._signalled_at > 1:  # `timeout` and `uv run` send theirs twice
+            raise Interrupted
+
+    def wants_progress(self) -> bool:
+        return not self._silent and time.monotonic() - self._shown_at >= _REDRAW_SECONDS
+
+    def show(self, progress: Progress) -> None:
+        if self._silent:
+            return
+        now = self._shown_at = time.monotonic()
+        rate = self._rate(now, progress.done)
+        on_terminal = sys.stderr.isatty()
+        if not on_terminal and not self._is_summary_due(progress, now):
+            return
+        from errdiag._render import live  # a quick check ends before it needs this
+
+        pace = live.Pace(now - self._started, rate)
+        rows = self._config.report_top_n_exception_types
+        with self._ignoring_a_closed_stream():
+            if on_terminal and (table := self._live_table()):
+                table.draw(progress, pace)
+            elif self._is_summary_due(progress, now):
+                self._printed, self._printed_at = progress, now
+                print(live.plain_summary(progress, pace, rows), file=sys.stderr, flush=True)
+
+    def say(self, text: str) -> None:
+        with self._ignoring_a_closed_stream():
+            if self._table:
+                self._table.say(text)
+            else:
+                print(printable(text), file=sys.stderr, flush=True)
+
+    def release_terminal(self) -> None:
+        self._silent = True
+        if self._table:
+            with self._ignoring_a_closed_stream():
+                self._table.close()
+            self._table = None
+
+    def _live_table(self) -> LiveTable | None:
+        from errdiag._cli.console import make_console
+        from errdiag._render.live import LiveTable
+
+        if self._table is None and not (console := make_console(sys.stderr)).is_dumb_terminal:
+            self._table = LiveTable(console, self._config.report_top_n_exception_types)
+        return self._table
+
+    def _is_summary_due(self, progress: Progress, now: float) -> bool:
+        waited = now - self._printed_at
+        has_news = _failures(progress) != _failures(self._printed)
+        enough = progress.done - self._printed.done >= self._config.flush_exception_summary_every
+        return waited >= _ALIVE_SECONDS or (waited >= _SUMMARY_SECONDS and has_news and enough)
+
+    def _rate(self, now: float, done: int) -> float | None:
+        history = self._history
+        if not done or (history and done < history[-1][1]):
+            history.clear()  # loading is no part of the rate, nor is an earlier pass
+        history.append((now, done))
+        while len(history) > 2 and now - history[1][0] > _RATE_SECONDS and history[1][1] < done:
+            history.popleft()
+        then, done_then = history[0]
+        return (done - done_then) / (now - then) if now > then else None
+
+    @contextlib.contextmanager
+    def _ignoring_a_closed_stream(self) -> Iterator[None]:
+        """The check matters more than its progress."""
+        try:
+            yield
+        except OSError:
+            self._silent = True
+
+
+def _failures(progress: Progress) -> int:
+    return sum(finding.count for finding in progress.findings)

@@ -1,0 +1,79 @@
+"""The frame around every check: config, progress, signals, the gate, and the output."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import traceback
+from collections.abc import Callable
+
+from errdiag._cli.monitor import TerminalMonitor
+from errdiag._cli.options import SharedFlags
+from errdiag._cli.output import Output
+from errdiag._config import Config, load_config, override
+from errdiag._gate import Gate
+from errdiag._monitor import Monitor
+from errdiag._report import Refusal, Report
+from errdiag.errors import ErrdiagError
+
+
+def run_check(
+    command: str,
+    targets: list[str],
+    flags: SharedFlags,
+    check: Callable[[Config, Monitor], Report],
+    *,
+    configure: Callable[[Config], Config] = lambda config: config,
+    results_on_stdout: bool = True,
+) -> Report:
+    """Run `check` and deliver its report, or the reason why there is none.
+
+    `configure` lays the command's own flags over the config file.
+    """
+    output = Output(results_on_stdout=results_on_stdout)
+    monitor = Monitor()
+    try:
+        output.choose(flags.format, flags.reports or [])
+        config = configure(_with_gate_flags(load_config(flags.config), flags))
+        gate = Gate(config.gate, command)
+        monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)
+        with monitor.watching():
+            report = gate.apply(check(config, monitor))
+        report.signal = report.signal or monitor.stop_signal
+    except KeyboardInterrupt:
+        report = Report(command=command, targets=targets, complete=False)
+        report.stop_reason = "interrupted before any result"
+        report.signal = monitor.stop_signal or int(signal.SIGINT)
+    except Exception as error:
+        report = refused(command, targets, error)
+    output.deliver(report)
+    return report
+
+
+def refused(command: str, targets: list[str], error: Exception) -> Report:
+    """The report of a job that could not be done."""
+    if isinstance(error, ErrdiagError):
+        refusal = Refusal(error.message, error.hint, getattr(error, "user_traceback", None))
+    else:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        refusal = Refusal(
+            f"a bug in errdiag: {type(error).__name__}: {error} "
+            f"({os.path.basename(where.filename)}:{where.lineno})",
+            "Please report it, with the traceback that ERRDIAG_DEBUG=1 prints.",
+            "".join(traceback.format_exception(error)) if os.getenv("ERRDIAG_DEBUG") else None,
+        )
+    return Report(
+        command=command, targets=targets, complete=False, stop_reason=refusal.message, error=refusal
+    )
+
+
+def _with_gate_flags(config: Config, flags: SharedFlags) -> Config:
+    gate = override(
+        config.gate,
+        max_failures=flags.max_failures,
+        fail_on=flags.fail_on,
+        ignore=[*config.gate.ignore, *(flags.ignore or [])],
+        baseline=flags.baseline,
+    )
+    return dataclasses.replace(config, gate=gate)

@@ -1,0 +1,10 @@
+"""The `checkpoint` section."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    deep: bool = False

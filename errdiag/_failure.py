@@ -1,0 +1,75 @@
+"""One thing that went wrong, as plain data, whether it was caught live or read from a log."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+Json = dict[str, Any]
+
+MESSAGE_LIMIT = 2000
+
+
+@dataclass(frozen=True)
+class Location:
+    """One frame of a stack. `source` is the text of the line, where it is known."""
+
+    file: str
+    line: int
+    function: str
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The exception at the far end of a `raise ... from ...` chain."""
+
+    exception_type: str
+    message: str
+    location: Location | None = None
+
+    @classmethod
+    def from_dict(cls, data: Json) -> Cause:
+        location = data.get("location")
+        return cls(data["exception_type"], data["message"], location and Location(**location))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`category`, `severity` and `hint` are derived when left as None."""
+
+    rule: str
+    message: str
+    exception_type: str | None = None
+    base_types: tuple[str, ...] = ()  # names of the exception's base classes, nearest first
+    locations: tuple[Location, ...] = ()  # innermost user frame first
+    cause: Cause | None = None
+    category: str | None = None
+    severity: Severity | None = None
+    hint: str | None = None
+    kind: str | None = None  # parts groups that agree in all else, such as two signals
+    field: str | None = None
+    path: str | None = None
+    tensor: str | None = None
+    phase: str | None = None
+    context: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    output: str | None = None  # the last that a dead process wrote
+    traceback: str | None = None
+
+    def to_dict(self) -> Json:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Json) -> Failure:
+        nested = {
+            "base_types": tuple(data["base_types"]),
+            "locations": tuple(Location(**location) for location in data["locations"]),
+            "cause": data["cause"] and Cause.from_dict(data["cause"]),
+        }
+        return cls(**{**data, **nested})

@@ -1,0 +1,96 @@
+"""Reading the small files that users hand us, and writing ours atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+
+from errdiag._text import byte_size, decode
+from errdiag.errors import ConfigError, RunError
+
+StrPath = str | os.PathLike[str]
+
+
+def read_text(path: StrPath, what: str, *, limit: int) -> str:
+    """The text of the user's `what`, in any common encoding, if it has at most `limit` bytes."""
+    data = bytearray()
+    try:
+        with open(path, "rb") as file:
+            while len(data) <= limit and (block := file.read(1 << 20)):
+                data += block
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"cannot read the {what} {os.fspath(path)}: {_reason(error)}",
+            hint="Check the path, which is relative to the working directory.",
+        ) from None
+    if len(data) > limit:
+        raise ConfigError(
+            f"the {what} {os.fspath(path)} is larger than {byte_size(limit)}",
+            hint="Check that this is the file you meant.",
+        )
+    return decode(bytes(data))
+
+
+def check_writable(path: StrPath, what: str) -> None:
+    """Refuse an output path before the work starts, and leave nothing behind."""
+    hint = "Choose a file in a folder that exists and that you may write to."
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise ConfigError(f"cannot write the {what} {os.fspath(path)}: it is a folder", hint=hint)
+    if _is_stream(path):
+        return
+    try:
+        temporary = _temporary_beside(path)
+        open(temporary, "xb").close()
+        os.unlink(temporary)
+    except (OSError, ValueError) as error:
+        message = f"cannot write the {what} {os.fspath(path)}: {_reason(error)}"
+        raise ConfigError(message, hint=hint) from None
+
+
+def write_atomically(path: StrPath, pieces: Iterable[str], what: str) -> None:
+    """Replace `path` with the joined `pieces`, or leave it as it was."""
+    try:
+        if _is_stream(path):
+            with open(path, "a", encoding="utf-8", errors="backslashreplace") as stream:
+                stream.writelines(pieces)
+        else:
+            _replace(path, pieces)
+    except OSError as error:
+        raise RunError(
+            f"cannot write the {what} {os.fspath(path)}: {_reason(error)}",
+            hint="Free some space there, or choose another path.",
+        ) from None
+
+
+def _replace(path: StrPath, pieces: Iterable[str]) -> None:
+    temporary = _temporary_beside(path)
+    try:
+        with open(temporary, "x", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, os.path.realpath(path))
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def _is_stream(path: StrPath) -> bool:
+    """A device, a pipe or an inherited descriptor is written to, never renamed over."""
+    if os.fspath(path).startswith(("/dev/std", "/dev/fd/")):
+        return True
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+def _temporary_beside(path: StrPath) -> str:
+    folder = os.path.dirname(os.path.realpath(path))
+    return os.path.join(folder, f".errdiag-{os.urandom(6).hex()}.tmp")
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

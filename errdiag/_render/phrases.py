@@ -1,0 +1,99 @@
+"""The wording that every format shares. It is plain text, which each format escapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from errdiag._ranges import IndexSet, format_ranges
+from errdiag._report import Finding, Report
+from errdiag._text import counted, share
+
+
+def title(finding: Finding) -> str:
+    """`FileNotFoundError`, `flaky ConnectionResetError`, `non-finite`."""
+    if finding.exception_type is None:
+        return finding.rule
+    if finding.rule == "exception":
+        return finding.exception_type
+    return f"{finding.rule} {finding.exception_type}"
+
+
+def extent(finding: Finding, report: Report) -> str:
+    """`2 samples (0.2%)`, `3 times`, or nothing for a single fault that has no index."""
+    if finding.indices and report.checked:
+        return f"{counted(finding.count, report.unit)} ({share(finding.count, report.checked)})"
+    return counted(finding.count, "time") if finding.count > 1 else ""
+
+
+def first_indices(indices: Sequence[int], runs: int, *, truncated: bool = False) -> str:
+    """`3, 17, 40-90, ...`: the first few runs."""
+    found = list(islice(IndexSet(indices).ranges(), runs + 1))
+    return format_ranges(found[:runs], ", ") + (", ..." if truncated or len(found) > runs else "")
+
+
+def facts(finding: Finding) -> Iterator[tuple[str, str]]:
+    """The labelled lines under a finding's message. A label of "" continues the one before."""
+    for number, location in enumerate(finding.locations):
+        function = f" in {location.function}" if location.function else ""
+        yield "from" if number else "at", f"{location}{function}"
+        if number == 0 and location.source:
+            yield "", f"  {location.source}"
+    if cause := finding.cause:
+        where = f" (at {cause.location})" if cause.location else ""
+        yield "cause", f"{cause.exception_type}: {cause.message}{where}"
+    for label, value in (
+        ("file", finding.path),
+        ("tensor", finding.tensor),
+        ("field", finding.field),
+        ("phase", finding.phase),
+    ):
+        if value:
+            yield label, value
+    if finding.indices:
+        yield "indices", first_indices(finding.indices, 12, truncated=finding.indices_truncated)
+    if finding.sample_indices:
+        yield "samples", first_indices(finding.sample_indices, 12)
+    if finding.ranks:
+        yield "ranks", first_indices(finding.ranks, 12)
+    for number, (name, item) in enumerate((finding.context or {}).items()):
+        text = ", ".join(map(str, item)) if isinstance(item, list) else item
+        yield "" if number else "context", f"{name} = {text}"
+    for number, evidence in enumerate(finding.evidence or ()):
+        yield "" if number else "evidence", f"{evidence.file}:{evidence.line}: {evidence.text}"
+    if finding.output:
+        yield "output", finding.output
+    if finding.tolerated:
+        yield "tolerated", finding.tolerated
+    yield "hint", finding.hint
+
+
+def verdict(report: Report) -> tuple[str, str]:
+    """The outcome in one word, and the counts behind it."""
+    if report.error and report.signal is None and not report.checked:
+        return "ERROR", report.error.message
+    word = {0: "PASSED", 1: "FAILED", 2: "ERROR"}.get(report.exit_code, "INTERRUPTED")
+    checked = counted(report.checked, report.unit)
+    if report.total is not None and report.total != report.checked:
+        checked = f"{report.checked:,} of {counted(report.total, report.unit)}"
+    text = f"{checked} checked"
+    if report.failed:
+        text += f", {report.failed:,} failed"
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    tolerated = sum(finding.tolerated is not None for finding in report.findings)
+    parts = [counted(errors, "error") if errors else "no errors"]
+    if warnings := len(report.findings) - errors:
+        parts.append(counted(warnings, "warning"))
+    if tolerated:
+        parts.append(f"{tolerated:,} tolerated")
+    return word, f"{text}; {', '.join(parts)}."
+
+
+def caveats(report: Report) -> Iterator[tuple[str, str]]:
+    """What qualifies the verdict, as labelled sentences."""
+    for note in report.notes:
+        yield "Note", note
+    for item in report.not_checked:
+        yield "Not checked", item
+    if not report.complete and report.stop_reason:
+        yield "Incomplete", report.stop_reason

@@ -1,0 +1,14 @@
+"""Makes text of `Report.details`, one module for each topic."""
+
+from __future__ import annotations
+
+from errdiag._render.sections import checkpoints, datasets, logs, steps
+from errdiag._render.sections.section import Section
+from errdiag._report import Report
+
+__all__ = ["Section", "sections_of"]
+
+
+def sections_of(report: Report) -> list[Section]:
+    topics = (datasets, steps, checkpoints, logs)
+    return [section for topic in topics for section in topic.sections(report)]

@@ -1,0 +1,131 @@
+"""The report for people. Users' text goes in as `Text`, which rich never reads as markup."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from errdiag._render import phrases
+from errdiag._render.sections import Section, sections_of
+from errdiag._report import Finding, Refusal, Report
+from errdiag._text import clip, printable
+
+_WIDEST = 120
+_LABEL_WIDTH = 10
+_MESSAGE_CHARACTERS = 700
+_MESSAGE_LINES = 8
+_VERDICT_STYLES = {"PASSED": "bold green", "INTERRUPTED": "bold yellow"}
+
+
+def render(report: Report) -> str:
+    text = io.StringIO()
+    console = Console(file=text, width=100, color_system=None, force_terminal=False)
+    print_report(console, report)
+    if report.error:
+        print_refusal(console, report.error)
+    return text.getvalue()
+
+
+def print_report(console: Console, report: Report) -> None:
+    """Print all but `report.error`, which belongs on standard error."""
+    if report.error and not report.checked and not report.findings:
+        return
+    targets = " ".join(report.targets[:3]) + (" ..." if len(report.targets) > 3 else "")
+    print_wrapped(console, f"errdiag {report.command} {targets}", style="dim")
+    if report.headline:
+        console.print()
+        print_wrapped(console, report.headline, style="bold")
+    for finding in report.findings:
+        console.print()
+        _print_finding(console, finding, report)
+    for section in sections_of(report):
+        console.print()
+        print_section(console, section)
+    console.print()
+    for label, text in phrases.caveats(report):
+        print_wrapped(console, text, lead=Text(f"{label}: ", "bold"), indent=2)
+    word, counts = phrases.verdict(report)
+    style = _VERDICT_STYLES.get(word, "bold red")
+    print_wrapped(console, counts, lead=Text(f"{word}: ", style), indent=2)
+
+
+def print_refusal(console: Console, refusal: Refusal) -> None:
+    if refusal.traceback:
+        console.print(Text(printable(refusal.traceback) + "\n"), soft_wrap=True)
+    message = Text.assemble(("error: ", "bold red"), printable(refusal.message))
+    console.print(message, soft_wrap=True)
+    if refusal.hint:
+        console.print(Text.assemble(("hint: ", "bold"), printable(refusal.hint)), soft_wrap=True)
+
+
+def print_section(console: Console, section: Section) -> None:
+    print_wrapped(console, section.title, style="bold")
+    if section.rows:
+        table = Table(box=None, pad_edge=False, header_style="dim", show_header=False)
+        for column in section.columns or [""] * len(section.rows[0]):
+            table.add_column(Text(column), overflow="fold")
+        table.show_header = bool(section.columns)
+        for row in section.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        for line in console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
+            drawn = Text.assemble(*((part.text, part.style or "") for part in line))
+            drawn.rstrip()
+            console.print(drawn, soft_wrap=True)
+    for text in section.lines:
+        print_wrapped(console, text, lead=Text("  "), indent=2)
+
+
+def print_wrapped(
+    console: Console, text: str, *, lead: Text | None = None, indent: int = 0, style: str = ""
+) -> None:
+    """Wrap at spaces only, so that a path can still be clicked, copied and searched for."""
+    lead = lead or Text()
+    wrapper = textwrap.TextWrapper(
+        max(min(console.width, _WIDEST), indent + 10),
+        initial_indent=" " * len(lead),
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    lines: list[str] = []
+    for paragraph in printable(text).split("\n"):
+        lines += wrapper.wrap(paragraph) or [""]
+        wrapper.initial_indent = wrapper.subsequent_indent
+    body = "\n".join([lines[0][len(lead) :], *lines[1:]])
+    console.print(Text.assemble(lead, (body, style)), soft_wrap=True)
+
+
+def _print_finding(console: Console, finding: Finding, report: Report) -> None:
+    colour = "red" if finding.severity == "error" and not finding.tolerated else "yellow"
+    label = "root cause" if finding.root_cause else finding.severity
+    summary = ", ".join(filter(None, (finding.category, phrases.extent(finding, report))))
+    heading = Text.assemble(
+        (f"{label}: ", f"bold {colour}"),
+        (printable(phrases.title(finding)), "bold"),
+        f" - {summary}",
+        (f" [{finding.fingerprint}]", "dim"),
+    )
+    console.print(heading, soft_wrap=True)
+    if finding.message:
+        print_wrapped(console, _shortened(finding.message), lead=Text("  "), indent=2)
+    for name, text in phrases.facts(finding):
+        lead = Text(f"  {name:<{_LABEL_WIDTH}}", "dim")
+        style = "cyan" if name == "at" else ""
+        print_wrapped(console, _shortened(text), lead=lead, indent=len(lead), style=style)
+    if finding.reproduce:  # never wrapped: it is there to be pasted
+        lead = Text(f"  {'reproduce':<{_LABEL_WIDTH}}", "dim")
+        console.print(Text.assemble(lead, printable(finding.reproduce)), soft_wrap=True)
+    if finding.traceback:
+        console.print(Text(textwrap.indent(printable(finding.traceback), "    ")), soft_wrap=True)
+
+
+def _shortened(text: str) -> str:
+    lines = [line for line in clip(text, _MESSAGE_CHARACTERS).split("\n") if line.strip()]
+    if len(lines) > _MESSAGE_LINES:
+        lines[_MESSAGE_LINES - 2 : -1] = ["..."]
+    return "\n".join(lines)

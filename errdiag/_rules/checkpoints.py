@@ -1,0 +1,5 @@
+"""The rules of check-ckpt."""
+
+from errdiag._rules.rule import Rule
+
+RULES: tuple[Rule, ...] = ()

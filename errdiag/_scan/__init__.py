@@ -1,0 +1,1 @@
+"""`errdiag scan`: supervised workers run every sample, or every train step."""

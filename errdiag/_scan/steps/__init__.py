@@ -1,0 +1,1 @@
+"""Runs train steps, and finds the operation that made a NaN."""

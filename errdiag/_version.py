@@ -1,0 +1,3 @@
+"""The release number; the build reads it from here."""
+
+__version__ = "0.1.0"
