@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from errdiag._config import GateConfig
-from errdiag._report import Report
+from errdiag._report import Finding, Report
+from errdiag._text import counted, share
+from errdiag.errors import ConfigError
+
+# These concern the whole run, even where they name the index at which they were seen.
+_WHOLE_RUN_RULES = ("stream-ended", "length-mismatch", "duplicate-samples", "break-request")
 
 
 class Gate:
@@ -11,9 +16,142 @@ class Gate:
 
     def __init__(self, config: GateConfig, command: str) -> None:
         self._config = config
-        self._command = command
+        self._baseline = None
+        if config.baseline is not None:
+            self._baseline = _read_baseline(config.baseline, command)
 
     def apply(self, report: Report) -> Report:
-        """Mark the findings that are tolerated."""
-        report.fail_on = self._config.fail_on
+        """Mark the findings that are tolerated, and note what a tolerance did not cover."""
+        config = self._config
+        report.fail_on = config.fail_on
+        for finding in report.findings:
+            finding.tolerated = None
+        if _was_cut_short(report):
+            has_tolerance = config.ignore or self._baseline or config.max_failures is not None
+            if has_tolerance and report.blocking:
+                report.notes.append("No tolerance applies, as the check was cut short.")
+            return report
+        _ignore(report, config.ignore)
+        if self._baseline:
+            _compare(report, self._baseline)
+        _allow_failures(report, config)
         return report
+
+
+def _read_baseline(path: str, command: str) -> Report:
+    from errdiag._stored_report import read_report
+
+    baseline = read_report(path, "baseline")
+    if baseline.command != command and {baseline.command, command} != {"scan", "merge"}:
+        raise ConfigError(
+            f"the baseline {path} is a report of `{baseline.command}`, not of `{command}`",
+            hint="Give each command a baseline of its own, with --baseline.",
+        )
+    if baseline.error:
+        raise ConfigError(
+            f"the baseline {path} is the report of a failed attempt: {baseline.error.message}",
+            hint="Write it again from a run that ends with exit code 0 or 1.",
+        )
+    return baseline
+
+
+def _was_cut_short(report: Report) -> bool:
+    """Incomplete, and not merely because the user's code asked for a clean stop."""
+    found = {(finding.rule, finding.severity) for finding in report.findings}
+    if found & {("stream-ended", "error"), ("break-request", "error")}:
+        return True
+    return not report.complete and ("break-request", "warning") not in found
+
+
+def _ignore(report: Report, names: list[str]) -> None:
+    for finding in report.findings:
+        if finding.fingerprint in names:
+            finding.tolerated = "its fingerprint is ignored"
+        elif finding.rule in names:
+            finding.tolerated = f"the rule {finding.rule} is ignored"
+
+
+def _compare(report: Report, baseline: Report) -> None:
+    if baseline.unit != report.unit:
+        report.notes.append(
+            f"The baseline does not apply: its unit is the {baseline.unit}, not the {report.unit}."
+        )
+        return
+    known = {finding.fingerprint: finding for finding in baseline.findings}
+    for finding in report.findings:
+        old = known.get(finding.fingerprint)
+        if old is None or finding.tolerated:
+            continue
+        if change := _worsening(finding, report, old, baseline):
+            report.notes.append(f"{finding.fingerprint} is in the baseline, but {change}.")
+        else:
+            finding.tolerated = f"in the baseline, with a count of {old.count:,}"
+    if new := sum(finding.fingerprint not in known for finding in report.blocking):
+        report.notes.append(f"New since the baseline: {counted(new, 'finding')}.")
+
+
+def _worsening(new: Finding, report: Report, old: Finding, baseline: Report) -> str | None:
+    """How a known group has got worse, if it has."""
+    if new.severity == "error" and old.severity != "error":
+        return "was only a warning there"
+    if new.count > old.count:
+        return f"grew from {old.count:,} to {new.count:,}"
+    if _is_per_item(new):
+        # A partial scan may not spend the allowance of the whole dataset on other samples.
+        due = -(-old.count * report.checked // max(baseline.checked, 1))
+        same_items = not new.indices_truncated and set(new.indices) <= set(old.indices)
+        if new.count > due and not same_items:
+            before, now = share(old.count, baseline.checked), share(new.count, report.checked)
+            return f"grew from {before} to {now} of what was checked"
+    # Only its message tells how many bytes or samples such a fault has cost. The messages of
+    # logs hold times and process ids, and differ from run to run.
+    elif report.command != "logs" and _gist(new, report) != _gist(old, baseline):
+        return "with another message"
+    return None
+
+
+def _gist(finding: Finding, report: Report) -> str:
+    message = finding.message
+    for target in report.targets:
+        message = message.replace(target, "")
+    return message
+
+
+def _allow_failures(report: Report, config: GateConfig) -> None:
+    allowance = config.allowance()
+    if allowance is None or not report.blocking:
+        return
+    limit = f"--max-failures {config.max_failures}"
+    per_item = [finding for finding in report.blocking if _is_per_item(finding)]
+    if others := sorted({f.rule for f in report.blocking if not _is_per_item(f)}):
+        report.notes.append(
+            f"{limit} counts bad samples, batches and steps, and does not cover "
+            f"{', '.join(others)}."
+        )
+    if not per_item:
+        return
+    failed = _distinct_items(per_item, report)
+    amount = f"{counted(failed, report.unit)} ({share(failed, report.checked)})"
+    if failed > allowance.out_of(report.checked):
+        report.notes.append(f"Over {limit}: {amount}.")
+    elif failed >= report.checked and not allowance.is_share:
+        report.notes.append(f"{limit} does not apply, as every {report.unit} checked has failed.")
+    else:
+        for finding in per_item:
+            finding.tolerated = f"within {limit}, with {amount} in all"
+
+
+def _is_per_item(finding: Finding) -> bool:
+    """Whether leaving out the items at its indices would be the end of `finding`."""
+    all_indexed = finding.indices_truncated or len(finding.indices) >= finding.count
+    return bool(finding.indices) and all_indexed and finding.rule not in _WHOLE_RUN_RULES
+
+
+def _distinct_items(findings: list[Finding], report: Report) -> int:
+    """Exact, or too high where lists of indices are truncated and may overlap."""
+    listed = len({index for finding in findings for index in finding.indices})
+    unlisted = sum(f.count - len(f.indices) for f in findings if f.indices_truncated)
+    if not unlisted:
+        return listed
+    warned = sum(finding.count for finding in findings if finding.severity != "error")
+    return min(listed + unlisted, report.failed + warned, report.checked)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterable
 
 _UNPRINTABLE = re.compile(
     r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+# GitHub's runner obeys a line that starts with `::name`, and `##[name]` anywhere in a line;
+# Azure's obeys `##vso[name]`. Each match ends where a character must be changed or added.
+CI_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso)?\[)", re.M)
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -45,9 +49,14 @@ def encodable(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with every control character but the newline spelled out, such as `\\x1b`."""
+    """`text`, defused, with every control character but the newline spelled out: `\\x1b`."""
     text = text.replace("\r\n", "\n").replace("\t", "    ")
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+    return defused(_UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text))
+
+
+def defused(text: str) -> str:
+    """`text` with a space in each mark that a CI runner would take for a command."""
+    return CI_COMMAND.sub(r"\g<0> ", text)
 
 
 def one_line(text: str) -> str:
@@ -61,6 +70,13 @@ def clip(text: str, limit: int) -> str:
         return text
     tail = limit // 4
     return f"{text[: limit - tail]} [{len(text) - limit:,} characters left out] {text[-tail:]}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """`Did you mean workers? `, to lead a hint, or nothing if no known word is near."""
+    from difflib import get_close_matches
+
+    return "".join(f"Did you mean {match}? " for match in get_close_matches(word, list(known), 1))
 
 
 def counted(number: int, noun: str) -> str:

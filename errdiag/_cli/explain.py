@@ -9,6 +9,7 @@ import typer
 
 from errdiag._cli.console import make_console, writing_to
 from errdiag._rules import RULES, RULES_BY_TOPIC
+from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
 
 
@@ -43,10 +44,8 @@ def explain(
 
 
 def _known_rule(name: str) -> str:
-    from difflib import get_close_matches
-
     rule = name.lower().replace("_", "-")
     if rule in RULES:
         return rule
-    nearest = "".join(f"Did you mean {match}? " for match in get_close_matches(rule, RULES, 1))
+    nearest = did_you_mean(rule, RULES)
     raise ConfigError(f"there is no rule {name!r}", hint=f"{nearest}`errdiag explain` lists them.")

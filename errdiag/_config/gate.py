@@ -2,14 +2,76 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from errdiag._failure import Severity
+from errdiag._rules import RULES
+from errdiag._text import did_you_mean
+from errdiag.errors import ConfigError
+
+_AMOUNT = re.compile(r"((?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%?)", re.A | re.I)
+_FINGERPRINT = re.compile(r"[0-9a-f]{16}")
+
+
+class Allowance(NamedTuple):
+    """How many items may fail: a count, or an exact fraction of those checked."""
+
+    numerator: int
+    denominator: int
+    is_share: bool
+
+    def out_of(self, checked: int) -> int:
+        return self.numerator * (checked if self.is_share else 1) // self.denominator
 
 
 @dataclass(frozen=True)
 class GateConfig:
-    max_failures: str | None = None  # a count, or a share such as "0.1%"
+    max_failures: str | int | None = None  # a count, or a share such as "0.1%"
     fail_on: Severity = "error"
     ignore: list[str] = field(default_factory=list)  # rule ids and fingerprints
     baseline: str | None = None
+
+    def __post_init__(self) -> None:
+        self.allowance()
+        object.__setattr__(self, "fail_on", _known_severity(self.fail_on))
+        entries = [self.ignore] if isinstance(self.ignore, str) else self.ignore
+        names = [_known_id(name) for entry in entries for name in re.findall(r"[^\s,]+", entry)]
+        object.__setattr__(self, "ignore", list(dict.fromkeys(names)))
+
+    def allowance(self) -> Allowance | None:
+        """What `max_failures` stands for."""
+        if self.max_failures is None:
+            return None
+        from fractions import Fraction  # exact: in floats, 0.29% of 10,000 is less than 29
+
+        if match := _AMOUNT.fullmatch(str(self.max_failures).strip().replace("_", "")):
+            amount = Fraction(match[1])
+            if match[2] and amount <= 100:
+                return Allowance(amount.numerator, amount.denominator * 100, is_share=True)
+            if not match[2] and amount.denominator == 1:
+                return Allowance(amount.numerator, 1, is_share=False)
+        raise ConfigError(
+            f"max_failures cannot be {self.max_failures!r}",
+            hint="Set it to a whole number, such as 5, or to a percentage, such as 0.1%.",
+        )
+
+
+def _known_severity(name: str) -> str:
+    severity = str(name).strip().lower().removesuffix("s")
+    if severity not in ("error", "warning"):
+        raise ConfigError(f"fail_on cannot be {name!r}", hint="Set it to error or warning.")
+    return severity
+
+
+def _known_id(name: str) -> str:
+    """A misspelt entry would ignore nothing, and nobody would know why."""
+    known = name.strip("[]").lower().replace("_", "-")  # the table prints [fingerprint]
+    if known not in RULES and not _FINGERPRINT.fullmatch(known):
+        raise ConfigError(
+            f"cannot ignore {name!r}: it is neither a rule nor a fingerprint",
+            hint=f"{did_you_mean(known, RULES)}`errdiag explain` lists the rules, and a report "
+            "gives each finding's 16-digit fingerprint.",
+        )
+    return known
