@@ -29,8 +29,13 @@ def looks_like_library(file: str) -> bool:
 
 def claim_for_user(root: str) -> None:
     """Count the code under `root` as the user's, even if it is installed like a library."""
-    _user_roots.append(root)
-    is_user_file.cache_clear()
+    if root not in _user_roots:
+        _user_roots.append(root)
+        is_user_file.cache_clear()
+
+
+def user_roots() -> tuple[str, ...]:
+    return tuple(_user_roots)
 
 
 def is_our_file(file: str) -> bool:

@@ -13,14 +13,18 @@ from errdiag._cli.check_ckpt import check_ckpt
 from errdiag._cli.console import prepare_streams, writing_to
 from errdiag._cli.explain import explain
 from errdiag._cli.logs import logs
+from errdiag._cli.merge import merge
 from errdiag._cli.output import Output
 from errdiag._cli.runner import refused
+from errdiag._cli.scan import scan
 from errdiag._version import __version__
 from errdiag.errors import ConfigError
 
 _COMMANDS: dict[str, Callable[..., int]] = {
+    "scan": scan,
     "check-ckpt": check_ckpt,
     "logs": logs,
+    "merge": merge,
     "explain": explain,
 }
 

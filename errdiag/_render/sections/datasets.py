@@ -1,12 +1,71 @@
-"""The sections for datasets."""
+"""The end of a dataset scan's report: the schema, the slowest samples, and the forecast."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from errdiag._failure import Json
 from errdiag._render.sections.section import Section
 from errdiag._report import Report
+from errdiag._text import counted, duration, share
+
+_MOST_FIELDS = 24
 
 
 def sections(report: Report) -> Iterator[Section]:
-    yield from ()
+    if fields := report.details.get("schema"):
+        rows = [_schema_row(field) for field in fields[:_MOST_FIELDS]]
+        hidden = len(fields) - len(rows)
+        more = [f"and {counted(hidden, 'more field')}, in the JSON report"] if hidden else []
+        yield Section("Schema", ("field", "dtype", "shape"), rows, more)
+    if (timing := report.details.get("timing")) and timing["slowest"]:
+        times = (f"{item['index']} ({duration(item['seconds'])})" for item in timing["slowest"])
+        title = f"Slowest (a {report.unit} takes {duration(timing['mean_seconds'])} on average)"
+        yield Section(title, lines=[", ".join(times)])
+    if forecast := report.details.get("forecast"):
+        lines = list(_forecast_lines(forecast))
+        yield Section("Training under this error-handling config", lines=lines)
+
+
+def _schema_row(field: Json) -> tuple[str, str, str]:
+    shapes = (
+        ", ".join(
+            str(low) if low == high else f"{low}..{high}"
+            for low, high in zip(shape["min"], shape["max"], strict=True)
+        )
+        for shape in field["shapes"]
+    )
+    return field["field"], " | ".join(field["dtypes"][:6]), " | ".join(f"({s})" for s in shapes)
+
+
+def _forecast_lines(forecast: Json) -> Iterator[str]:
+    skipped, fatal, unnoticed = forecast["skipped"], forecast["fatal"], forecast["unnoticed"]
+    if not skipped:
+        yield "The wrapper would skip no sample."
+    elif not forecast["enabled"]:
+        yield "Error handling is off, so the first failure would end the run."
+    else:
+        part = share(forecast["skipped_share"], 1)
+        yield f"The wrapper would skip {counted(skipped, 'sample')} ({part}). {_giving_up(forecast)}"
+    if fatal:
+        yield (
+            f"{counted(fatal, 'sample')} would crash or hang the run all the same, unless the "
+            "wrapper is given the --bad-indices file as skip=."
+            if "give_up_probability" in forecast
+            else f"{counted(fatal, 'sample')} would crash or hang the run all the same."
+        )
+    if unnoticed:
+        yield f"{counted(unnoticed, 'bad sample')} would pass the wrapper unnoticed."
+
+
+def _giving_up(forecast: Json) -> str:
+    limit = f"{counted(forecast['maximum_exceptions'], 'failure')} in a row"
+    if "give_up_probability" in forecast:
+        chance = forecast["give_up_probability"]
+        odds = "below one in a million" if chance < 1e-6 else share(chance, 1)
+        return f"The chance that it gives up in an epoch, after {limit}, is {odds}."
+    if forecast["gives_up_at"] is not None:
+        return f"It would give up at index {forecast['gives_up_at']:,}, after {limit}."
+    if forecast["cut_short"]:
+        return "The stream dies, so every epoch would be cut short there."
+    return "It would not give up."

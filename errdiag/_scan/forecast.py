@@ -1,0 +1,49 @@
+"""What training would do with this dataset under a wrapper with this config."""
+
+from __future__ import annotations
+
+import math
+
+from errdiag._failure import Json
+from errdiag._grouping import Groups
+from errdiag._ranges import IndexSet
+from errdiag._scan.state import ScanState
+
+
+def forecast(state: ScanState, groups: Groups) -> Json:
+    """A wrapper skips what raises. It cannot survive a death, and never sees a silent fault."""
+    info, handling = state.scope.info, state.scope.config.error_handling
+    raising, fatal, silent = IndexSet(), IndexSet(), IndexSet()
+    kinds = {"exception": raising, "crash": fatal, "hang": fatal}
+    for group in groups:
+        if group.is_error and group.example.rule != "break-request":
+            # A lazy image fails after the fetch, and a wrapper lets sys.exit() through.
+            example = group.example
+            if example.exception_type in ("SystemExit", "KeyboardInterrupt", "BdbQuit"):
+                fatal.update(group.indices)
+            else:
+                (silent if example.field else kinds.get(example.rule, silent)).update(group.indices)
+    skipped = len(raising) / state.tally.checked
+    result: Json = {
+        "enabled": handling.enabled,
+        "maximum_exceptions": handling.maximum_exceptions,
+        "skipped": len(raising),
+        "skipped_share": skipped,
+        "fatal": len(fatal),
+        "unnoticed": len(silent - raising - fatal),
+    }
+    if info.style == "map":
+        result["give_up_probability"] = _give_up_probability(
+            skipped, handling.maximum_exceptions, info.length or 0
+        )
+    else:
+        long_runs = (run for run in raising.ranges() if len(run) >= handling.maximum_exceptions)
+        result["gives_up_at"] = next((r[handling.maximum_exceptions - 1] for r in long_runs), None)
+        result["cut_short"] = any(group.example.rule == "stream-ended" for group in groups)
+    return result
+
+
+def _give_up_probability(bad_share: float, attempts: int, length: int) -> float:
+    """That in one epoch some fetch draws a bad sample `attempts` times running."""
+    at_one_fetch = bad_share**attempts
+    return 1.0 if at_one_fetch >= 1 else -math.expm1(length * math.log1p(-at_one_fetch))

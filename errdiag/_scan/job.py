@@ -1,0 +1,66 @@
+"""What a worker is told to load, and what it says it has found there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from errdiag._config import Config
+
+Style = Literal["map", "stream", "loader", "steps"]
+
+
+@dataclass(frozen=True)
+class Job:
+    target: str  # file.py[:NAME] or package.module[:NAME]
+    config: Config
+    directory: str  # the working directory
+    import_paths: tuple[str, ...] = ()  # the caller's, searched last
+    debug: bool = False
+    find_step: bool = True
+
+    @property
+    def attempts(self) -> int:
+        """How often a map-style sample is tried."""
+        handling = self.config.error_handling
+        if not handling.enabled or self.debug:
+            return 1
+        return min(1 + self.config.scan.retries, handling.maximum_exceptions)
+
+    @property
+    def stops_at_first_failure(self) -> bool:
+        return self.debug or not self.config.error_handling.enabled
+
+    @property
+    def first_failure_reason(self) -> str:
+        why = "--pdb" if self.debug else "error_handling.enabled is false, which"
+        return f"{why} ends the scan at its first failure"
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str  # with the NAME that was chosen
+    style: Style
+    length: int | None
+    source_digest: str
+    can_split: bool = False  # a stream that torch's workers could share out
+    has_sample_indices: bool = False  # a DataLoader over a map-style dataset
+    steps_read_a_stream: bool = False
+    length_slack: int = 0  # by how much the count of items may honestly differ from `length`
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether any item can be fetched without reading those before it."""
+        return self.style == "map" or (self.style == "steps" and not self.steps_read_a_stream)
+
+    @property
+    def unit(self) -> str:
+        return {"loader": "batch", "steps": "step"}.get(self.style, "sample")
+
+
+def split_target(target: str) -> tuple[str, str | None]:
+    """The file or module, and the name after the colon."""
+    place, colon, name = target.rpartition(":")
+    if not colon or "/" in name or name.endswith(".py"):
+        return target, None
+    return place, name or None

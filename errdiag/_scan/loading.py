@@ -1,0 +1,32 @@
+"""The first worker loads alone, since loading may download or build a cache."""
+
+from __future__ import annotations
+
+import time
+
+from errdiag._monitor import Monitor, Progress
+from errdiag._scan.protocol import Loaded, Refused
+from errdiag._scan.state import TargetRefused
+from errdiag._scan.supervision.deaths import tidy_output
+from errdiag._scan.supervision.pool import Pool
+
+
+class Interrupted(Exception):
+    """A signal came before the target had loaded."""
+
+
+def load_first(pool: Pool, monitor: Monitor) -> tuple[Loaded, float]:
+    """What the worker found, and how many seconds it took."""
+    started = time.monotonic()
+    worker = pool.start()
+    while monitor.stop_signal is None:
+        if monitor.wants_progress() and time.monotonic() - started > 0.5:
+            said = (tidy_output(worker.process.last_output()) or "").rpartition("\n")[2]
+            activity = f"Loading {pool.job.target}{f': {said}' if said else ''}"
+            monitor.show(Progress(activity=activity, unit="sample"))
+        for _, event in list(pool.events()):
+            if isinstance(event, Loaded):
+                return event, time.monotonic() - started
+            if isinstance(event, Refused):
+                raise TargetRefused.of(event)
+    raise Interrupted

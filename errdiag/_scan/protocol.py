@@ -1,0 +1,127 @@
+"""The messages between the controller and a worker, and the memory that they share.
+
+1. The controller sends the `Job`. The worker answers `Loaded` or `Refused`.
+2. The controller sends an order, and the worker answers with `Results`. The last has `finished`.
+   For a map-style dataset this repeats, a few times a second.
+3. The controller closes the socket, and the worker leaves.
+
+No message is sent for each sample: the worker only notes its position in the `Pulse`.
+"""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+import signal
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from errdiag._failure import Failure
+from errdiag._scan.job import TargetInfo
+from errdiag._scan.lanes import Lane
+from errdiag._scan.tally import Tally
+
+#: Asks for the Python stacks. Frameworks claim SIGUSR1 and SIGUSR2, so those are a last resort.
+DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+
+IDLE = -1
+POSITION, BEAT, PAUSES, IN_STEP = range(4)
+PULSE_BYTES = 4 * 8
+_HEADER = struct.Struct("<Q")
+
+
+def map_pulse(descriptor: int) -> memoryview:
+    """The shared slots: the index in hand or `IDLE`, a count that restarts its clock, how many
+    reasons there are not to time it, and whether a train step has its batch yet."""
+    return memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
+
+
+@dataclass(frozen=True)
+class FetchOrder:
+    """Examine these indices in order, and give back what is left after a moment."""
+
+    ranges: list[range]
+    delay: float = 0.0
+    under_debugger: bool = False
+
+
+@dataclass(frozen=True)
+class ReadOrder:
+    """Read a stream, or run the steps. `selection` is None for all of it."""
+
+    selection: list[range] | None
+    lane: int = 0
+    lanes: int | None = None  # None: not as one of torch's workers
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Loaded:
+    info: TargetInfo
+    memory_bytes: int
+    user_roots: tuple[str, ...]  # the target's own code, wherever it is installed
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+    hint: str | None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    index: int
+    loss: float | None
+    seconds: float
+    compile_seconds: float
+    failed: bool
+
+
+@dataclass
+class Results:
+    tally: Tally
+    finished: bool = False
+    stop: tuple[int, str] | None = None  # the index at which the scan must end, and why
+    next_index: int = 0  # of a stream
+    exhausted: bool = False  # the stream came to its own end
+    lanes: list[Lane] = field(default_factory=list)
+    step: StepRecord | None = None
+    poisoned: bool = False
+    caveats: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """The worker wants the terminal, and waits for the same message in return."""
+
+
+@dataclass(frozen=True)
+class Investigating:
+    """A failed step is being replayed, for at most `seconds`; `known` is None once it is over."""
+
+    known: Failure | None
+    seconds: float = 0.0
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message, protocol=5)
+    return _HEADER.pack(len(body)) + body
+
+
+def take_messages(received: bytearray) -> list[Any]:
+    """Remove and return the whole messages; a worker may die half way through one."""
+    messages = []
+    while len(received) >= _HEADER.size:
+        end = _HEADER.size + _HEADER.unpack_from(received)[0]
+        if len(received) < end:
+            break
+        messages.append(pickle.loads(received[_HEADER.size : end]))
+        del received[:end]
+    return messages

@@ -1,0 +1,149 @@
+"""Draws up the report of a scan, finished or not."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+
+from errdiag._failure import Json
+from errdiag._files import StrPath, write_atomically
+from errdiag._grouping import Groups
+from errdiag._ranges import IndexSet
+from errdiag._report import Refusal, Report
+from errdiag._scan.drift import Verdicts, judge
+from errdiag._scan.forecast import forecast
+from errdiag._scan.reproduce import reproduce_command
+from errdiag._scan.schema import FIELD_LIMIT
+from errdiag._scan.selection import size_of
+from errdiag._scan.state import ScanState
+from errdiag._text import counted
+from errdiag.errors import ErrdiagError
+
+EMPTY_HINT = "Check the paths and filters that the dataset is built from."
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    report: Report
+    bad_indices: IndexSet  # all of them, where the report holds only the lowest
+
+    def write_bad_indices(self, path: StrPath | None) -> Report:
+        """Write the list if it is wanted. A failure goes into the report, which is still due."""
+        try:
+            if path is not None:
+                write_atomically(path, (f"{index}\n" for index in self.bad_indices), "index list")
+        except ErrdiagError as error:
+            self.report.error = self.report.error or Refusal(error.message, error.hint)
+        return self.report
+
+
+def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
+    info, tally = state.scope.info, state.tally
+    if state.stopped_at is not None:
+        tally.forget_after(state.stopped_at)
+    if stop_signal is not None:
+        state.stop(f"interrupted by {signal.Signals(stop_signal).name}")
+    _check_for_gaps(state)
+    is_whole = state.stop_reason is None and _left_out(state) is None
+    verdicts = judge(tally.schema, state.scope.config.scan, info.unit, whole=is_whole)
+    groups = Groups()
+    groups.merge([*tally.groups, *verdicts.groups])
+    findings = groups.findings()
+    for finding in findings:
+        references = verdicts.references.get((finding.rule, finding.field), [])
+        finding.reproduce = reproduce_command(finding, state.scope, references)
+    failed = groups.failed_indices()
+    report = Report(
+        command="scan",
+        targets=[info.name],
+        complete=state.stop_reason is None,
+        stop_reason=state.stop_reason,
+        unit=info.unit,
+        total=info.length,
+        checked=tally.checked - _declined(state),
+        failed=len(failed),
+        not_checked=[*_not_checked(state, verdicts), *state.not_checked],
+        findings=findings,
+        notes=state.notes,
+        details={**_details(state, groups), **state.details},
+        signal=stop_signal,
+        error=state.error,
+    )
+    if not report.checked and not report.blocking and not report.error and stop_signal is None:
+        report.error = Refusal(
+            f"nothing was checked: {state.stop_reason or f'{info.name} is empty'}",
+            EMPTY_HINT,
+        )
+        report.complete, report.stop_reason = False, report.error.message
+    return ScanResult(report, _samples_inside(groups) if info.has_sample_indices else failed)
+
+
+def _check_for_gaps(state: ScanState) -> None:
+    """The last guard against a false pass: all that was asked for must have been examined."""
+    settings, missing = state.scope.config.scan, size_of(state.asked or []) - state.tally.checked
+    if state.stop_reason is not None or missing <= 0:
+        return
+    if state.exhausted and settings.only is None:
+        return  # a stream may be shorter than --limit
+    what = counted(missing, state.scope.info.unit)
+    state.error = Refusal(
+        f"{what} that {'was' if missing == 1 else 'were'} asked for never came",
+        "The stream ended before them. Indices count from 0." if state.exhausted else None,
+    )
+    state.stop(state.error.message)
+
+
+def _declined(state: ScanState) -> int:
+    """An item at which the code stopped cleanly was not examined."""
+    groups = state.tally.groups
+    return sum(
+        len(g.indices) for g in groups if g.example.rule == "break-request" and not g.is_error
+    )
+
+
+def _left_out(state: ScanState) -> str | None:
+    info, asked = state.scope.info, state.asked
+    if asked is None or (state.exhausted and len(asked) == 1 and asked[0].start == 0):
+        return None
+    if info.length is None:
+        return "The rest of the stream, which was not asked for."
+    rest = info.length - size_of(asked)
+    return f"{counted(rest, info.unit)} outside the selection." if rest > 0 else None
+
+
+def _not_checked(state: ScanState, verdicts: Verdicts) -> list[str]:
+    info, settings = state.scope.info, state.scope.config.scan
+    items = list(filter(None, [_left_out(state)]))
+    if info.style in ("map", "stream") and not settings.batch_size:
+        items.append("Whether samples stack into batches (--batch-size N).")
+    if verdicts.unjudged:
+        names = ", ".join(dict.fromkeys(verdicts.unjudged[:5]))
+        items.append(f"Schema drift in {names}, where no form is the most common by far.")
+    if state.tally.schema.is_full:
+        items.append(f"Schema drift beyond the first {FIELD_LIMIT:,} fields.")
+    items += [
+        f"{rule} in {', '.join(fields)} (exempt)." for rule, fields in settings.exempt.items()
+    ]
+    return items
+
+
+def _details(state: ScanState, groups: Groups) -> Json:
+    tally = state.tally
+    if state.scope.info.style == "steps" or not tally.checked:
+        return {}
+    return {
+        "schema": tally.schema.describe(),
+        "timing": {
+            "mean_seconds": tally.seconds / tally.checked,
+            "slowest": [{"index": index, "seconds": seconds} for seconds, index in tally.slowest],
+        },
+        **({} if state.scope.info.style == "loader" else {"forecast": forecast(state, groups)}),
+    }
+
+
+def _samples_inside(groups: Groups) -> IndexSet:
+    samples = IndexSet()
+    for group in groups:
+        if group.is_error:
+            samples.update(group.sample_indices)
+    return samples

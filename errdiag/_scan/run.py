@@ -1,0 +1,113 @@
+"""A scan from start to end. Nothing here imports the user's code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+
+from errdiag._config import Config
+from errdiag._files import StrPath, check_writable
+from errdiag._monitor import Monitor
+from errdiag._report import Report
+from errdiag._scan.job import Job
+from errdiag._scan.loading import Interrupted, load_first
+from errdiag._scan.map_scan import MapScan
+from errdiag._scan.merge import shard_details
+from errdiag._scan.protocol import Loaded
+from errdiag._scan.reporting import EMPTY_HINT, conclude
+from errdiag._scan.resume import ResumeFile
+from errdiag._scan.selection import Shard, read_only, select, share_of
+from errdiag._scan.state import Planner, ScanState, Scope
+from errdiag._scan.step_scan import StepScan
+from errdiag._scan.stream_scan import scan_stream
+from errdiag._scan.supervision.pool import Pool
+from errdiag._stacks import remember_start_directory
+from errdiag.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanRequest:
+    """What belongs to one run, and so has no place in a config file."""
+
+    target: str
+    bad_indices: StrPath | None = None
+    resume: StrPath | None = None
+    shard: str | None = None
+    ray: str | None = None
+    debug: bool = False
+    find_step: bool = True
+
+
+def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
+    only = read_only(config.scan.only)
+    shard = Shard.parse(request.shard) if request.shard is not None else None
+    resume = ResumeFile(request.resume, shard) if request.resume is not None else None
+    if request.bad_indices is not None:
+        check_writable(request.bad_indices, "index list")
+    if request.debug and request.ray:
+        raise ConfigError("--pdb cannot reach a worker under --ray", hint="Leave out one of them.")
+    remember_start_directory()
+    paths = tuple(os.path.abspath(path) for path in sys.path)
+    job = Job(request.target, config, os.getcwd(), paths, request.debug, request.find_step)
+
+    def plan(loaded: Loaded) -> ScanState:
+        state = _plan(loaded, job, only, shard, spread=request.ray is not None)
+        if resume:
+            resume.restore(state)
+        return state
+
+    try:
+        if request.ray is None:
+            state = _scan_here(job, plan, monitor)
+        else:
+            from errdiag._scan.ray_scan import scan_on_ray
+
+            state = scan_on_ray(request.ray, job, plan, monitor)
+    except Interrupted:
+        report = Report(command="scan", targets=[request.target], complete=False)
+        report.stop_reason, report.signal = "interrupted while loading", monitor.stop_signal
+        return report
+    is_unfinished = monitor.stop_signal is not None or state.error is not None
+    if resume and not (is_unfinished and state.stopped_at is not None):
+        resume.save(state, finished=not is_unfinished)
+    if shard:
+        state.details["shard"] = shard_details(state, shard)
+        state.note(f"This is shard {shard}. `errdiag merge` gives the verdict on the whole.")
+    return conclude(state, monitor.stop_signal).write_bad_indices(request.bad_indices)
+
+
+def _plan(
+    loaded: Loaded, job: Job, only: list[range] | None, shard: Shard | None, *, spread: bool
+) -> ScanState:
+    info = loaded.info
+    if info.length == 0 and info.is_indexed:
+        raise ConfigError(f"nothing was checked: {info.name} is empty", hint=EMPTY_HINT)
+    if (shard or spread) and info.style != "map":
+        raise ConfigError(
+            f"{'--shard' if shard else '--ray'} needs a map-style dataset, and {info.name} has to "
+            "be run in order",
+            hint="Scan a DataLoader's dataset as file.py:LOADER.dataset, a train step's with "
+            "--no-step, and a stream in parts chosen by --arg.",
+        )
+    selection = select(only, job.config.scan, info)
+    asked = share_of(selection, shard) if shard and selection else selection
+    return ScanState(Scope(info, job.config, selection, job.find_step), asked)
+
+
+def _scan_here(job: Job, plan: Planner, monitor: Monitor) -> ScanState:
+    with contextlib.closing(Pool(job, monitor)) as pool:
+        loaded, load_seconds = load_first(pool, monitor)
+        state = plan(loaded)
+        if loaded.info.style == "steps":
+            StepScan(pool, state).run(monitor)
+        elif loaded.info.style == "map":
+            scan = MapScan(pool, state, loaded, load_seconds)
+            scan.add(state.outstanding())
+            while not scan.is_finished and state.tick(monitor):
+                scan.advance()
+            scan.conclude()
+        else:
+            scan_stream(pool, state, monitor)
+    return state

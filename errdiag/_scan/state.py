@@ -1,0 +1,167 @@
+"""A scan as the controller sees it: what was asked, and what is known so far."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from errdiag._config import Config, ErrorHandlingConfig, ScanConfig
+from errdiag._failure import Failure, Json
+from errdiag._monitor import Monitor, Progress
+from errdiag._ranges import IndexSet, format_ranges, parse_ranges
+from errdiag._report import Refusal
+from errdiag._scan.job import TargetInfo, split_target
+from errdiag._scan.protocol import Loaded, Refused
+from errdiag._scan.selection import size_of, without
+from errdiag._scan.tally import Tally
+from errdiag.errors import ConfigError
+
+_LIVE_INDICES = 200
+#: The settings that change what a scan finds; the others change only its speed or its looks.
+_DECISIVE = {
+    "scan": (
+        "args",
+        "seed",
+        "timeout",
+        "retries",
+        "batch_size",
+        "checks",
+        "exempt",
+        "step",
+        "init",
+    ),
+    "error_handling": ("enabled", "maximum_exceptions", "exception_location_traceback_depth"),
+}
+
+
+class TargetRefused(ConfigError):
+    """The target does not load, or cannot be scanned."""
+
+    def __init__(self, message: str = "", *, hint: str | None = None) -> None:
+        super().__init__(message, hint=hint)
+        self.user_traceback: str | None = None
+
+    @classmethod
+    def of(cls, refused: Refused) -> TargetRefused:
+        error = cls(refused.message, hint=refused.hint)
+        error.user_traceback = refused.traceback
+        return error
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is to be scanned, and how. A resume file and the shards of one scan share it."""
+
+    info: TargetInfo
+    config: Config
+    selection: list[range] | None  # before it is cut into shards; None for all of a stream
+    find_step: bool = True
+
+    def identity(self) -> Json:
+        """Equal for scans whose results may be joined, on whatever machine or path they ran."""
+        place, name = split_target(self.info.name)
+        selection = format_ranges(self.selection or [])
+        identity: Json = {
+            "target": f"{place.rpartition('/')[2]}:{name}",
+            "source file": self.info.source_digest,
+            "length": self.info.length,
+            "selection of indices": hashlib.sha256(selection.encode()).hexdigest()[:16],
+        }
+        for section, names in _DECISIVE.items():
+            settings = getattr(self.config, section)
+            identity |= {f"setting {name}": _comparable(getattr(settings, name)) for name in names}
+        return identity
+
+    def to_dict(self) -> Json:
+        scan = dataclasses.asdict(self.config.scan)
+        return {
+            "info": dataclasses.asdict(self.info),
+            "scan": {**scan, "args": _comparable(scan["args"])},
+            "error_handling": dataclasses.asdict(self.config.error_handling),
+            "selection": format_ranges(self.selection or []),
+            "find_step": self.find_step,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Json) -> Scope:
+        config = Config(ErrorHandlingConfig(**data["error_handling"]), ScanConfig(**data["scan"]))
+        selection = parse_ranges(data["selection"], "a stored selection")
+        return cls(TargetInfo(**data["info"]), config, selection, data["find_step"])
+
+
+@dataclass
+class ScanState:
+    scope: Scope
+    asked: list[range] | None  # this run's share of the selection
+    tally: Tally = field(default_factory=Tally)
+    stop_reason: str | None = None  # why not all that was asked for was examined
+    stopped_at: int | None = None
+    exhausted: bool = False  # a stream came to its own end
+    error: Refusal | None = None
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    details: Json = field(default_factory=dict)
+    on_tick: Callable[[], None] = lambda: None
+
+    def outstanding(self) -> list[range]:
+        """The indices of a map-style dataset that have been asked for and not yet examined."""
+        return without(self.asked or [], self.tally.done)
+
+    def add_failure(self, failure: Failure, index: int | None = None) -> None:
+        self.tally.groups.add(failure, index)
+        if index is not None:
+            self.tally.mark_done(IndexSet([index]))
+
+    def stop(self, reason: str, index: int | None = None) -> None:
+        """Of several reasons, that of the lowest index is the one a single worker would meet."""
+        is_earlier = index is not None and self.stopped_at is not None and index < self.stopped_at
+        if self.stop_reason is None or is_earlier:
+            self.stop_reason, self.stopped_at = reason, index
+
+    def give_up(self, refused: Refused) -> None:
+        """The job cannot be finished, and what was found so far is kept."""
+        self.error = Refusal(refused.message, refused.hint, refused.traceback)
+        self.stop(refused.message)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def tick(self, monitor: Monitor) -> bool:
+        """Called often. Shows the progress, and says whether the scan may go on."""
+        self.on_tick()
+        if monitor.wants_progress():
+            monitor.show(self._progress())
+        return monitor.stop_signal is None
+
+    def _progress(self) -> Progress:
+        info, groups = self.scope.info, self.tally.groups
+        return Progress(
+            activity=f"Scanning {info.name}",
+            unit=info.unit,
+            done=self.tally.checked,
+            total=info.length if self.asked is None else size_of(self.asked),
+            failed=len(groups.failed_indices()),
+            findings=groups.findings(_LIVE_INDICES),
+        )
+
+
+#: Makes the state of a scan once its target has loaded.
+Planner = Callable[[Loaded], ScanState]
+
+
+def first_difference(ours: Json, theirs: Json) -> str | None:
+    """The name of the first thing in which two identities differ."""
+    return next((name for name in ours if name in theirs and ours[name] != theirs[name]), None)
+
+
+def _comparable(value: Any) -> Any:
+    """As it would come back from JSON."""
+    if isinstance(value, dict):
+        return {str(key): _comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,0 +1,106 @@
+"""Supervises the one worker that runs the train steps, and replaces it when it is lost."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from errdiag._failure import Failure
+from errdiag._monitor import Monitor
+from errdiag._scan.protocol import Loaded, ReadOrder, Refused, Results, StepRecord
+from errdiag._scan.state import ScanState
+from errdiag._scan.steps.history import StepHistory
+from errdiag._scan.stream_scan import note_a_dead_stream
+from errdiag._scan.supervision.pool import Death, Pool, Worker
+
+
+class StepScan:
+    def __init__(self, pool: Pool, state: ScanState) -> None:
+        self._pool = pool
+        self._state = state
+        self._history = StepHistory()
+        self._caveats: dict[str, None] = {}
+        self._next = 0
+        self._failures_in_a_row = 0
+        self._restarts: list[int] = []
+        self._is_finished = False
+
+    def run(self, monitor: Monitor) -> None:
+        pool, state = self._pool, self._state
+        pool.workers[0].give(ReadOrder(state.asked))
+        while not self._is_finished and state.stop_reason is None and state.tick(monitor):
+            if not pool.workers:
+                pool.start()
+            for worker, event in pool.events():
+                match event:
+                    case Loaded():
+                        worker.give(ReadOrder(state.asked, start=self._next))
+                    case Results():
+                        self._on_results(worker, event)
+                    case Death():
+                        self._on_death(event)
+                    case Refused():
+                        state.give_up(event)
+                if self._is_finished or state.stop_reason:
+                    break
+        note_a_dead_stream(state)
+        state.details["steps"] = self._history.details()
+        state.not_checked += self._caveats
+        if self._restarts:
+            steps = ", ".join(map(str, self._restarts[:10])) + ", ..." * (len(self._restarts) > 10)
+            state.note(
+                f"The worker was lost at step {steps}, and the training state with it; the steps "
+                "after that went on from the initial state."
+            )
+
+    def _on_results(self, worker: Worker, results: Results) -> None:
+        state = self._state
+        state.tally.merge(results.tally)
+        self._caveats.update(dict.fromkeys(results.caveats))
+        self._is_finished, state.exhausted = results.finished, results.exhausted
+        if results.stop:
+            state.stop(results.stop[1], results.stop[0])
+        if results.step:
+            self._record(results.step)
+            if results.poisoned:
+                self._pool.dismiss(worker)
+                self._note_restart(results.step.index)
+
+    def _on_death(self, death: Death) -> None:
+        state, job = self._state, self._pool.job
+        if death.index is None:
+            state.add_failure(death.failure)
+            state.stop("the worker died between two steps")
+            return
+        index, failure = death.index, death.failure
+        if not death.in_step:
+            failure = dataclasses.replace(failure, phase="input")
+            if state.scope.info.steps_read_a_stream:
+                index //= job.config.scan.batch_size or 1
+                message = f"the stream's process was lost at step {index:,}"
+                state.add_failure(Failure("stream-ended", message))
+                state.stop(message)
+        state.add_failure(failure, index)
+        if job.stops_at_first_failure:
+            state.stop(job.first_failure_reason, index)
+        self._record(StepRecord(index, None, 0.0, 0.0, failed=True))
+        self._note_restart(index)
+
+    def _record(self, step: StepRecord) -> None:
+        self._history.add(step.index, step.loss, step.seconds, step.compile_seconds, step.failed)
+        self._next = step.index + 1
+        self._failures_in_a_row = self._failures_in_a_row + 1 if step.failed else 0
+        most = self._pool.job.config.error_handling.maximum_exceptions
+        if self._failures_in_a_row >= most and not self._was_last(step.index):
+            self._state.stop(
+                f"{most} steps failed in a row (error_handling.maximum_exceptions)", step.index
+            )
+
+    def _note_restart(self, index: int) -> None:
+        if self._was_last(index):
+            self._is_finished = True
+        elif self._state.stop_reason is None:
+            self._restarts.append(index)
+
+    def _was_last(self, index: int) -> bool:
+        asked = self._state.asked
+        return asked is not None and index + 1 >= asked[-1].stop

@@ -1,0 +1,1 @@
+"""The controller's hold on its worker processes: starting, watching and ending them."""

@@ -1,0 +1,42 @@
+"""How many workers this machine can carry."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+
+_MOST_WORKERS = 8
+
+
+def default_workers(memory_each: int) -> int:
+    """One for each core that we may use, if there is memory for as many copies of the dataset."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [_MOST_WORKERS, cores or 1]
+    if len(quota := _numbers("/sys/fs/cgroup/cpu.max")) == 2:
+        limits.append(math.ceil(quota[0] / quota[1]))
+    free = [kib * 1024 for kib in _numbers("/proc/meminfo", r"MemAvailable:\s*(\d+)")]
+    free += [allowed - memory_each for allowed in _memory_limits()]
+    limits += [1 + int(0.6 * spare / max(memory_each, 1)) for spare in free]
+    return max(min(limits), 1)
+
+
+def _memory_limits() -> list[int]:
+    """Those of our control group and its parents, such as a container's or a Slurm job's."""
+    limits = _numbers("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    group = next(iter(re.findall(r"^0::(.*)", _read("/proc/self/cgroup"), re.M)), "")
+    parts = group.split("/")
+    for depth in range(len(parts)):
+        limits += _numbers(f"/sys/fs/cgroup{'/'.join(parts[: depth + 1])}/memory.max")
+    return limits
+
+
+def _numbers(path: str, pattern: str = r"\d+") -> list[int]:
+    return [int(number) for number in re.findall(pattern, _read(path))]
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path) as file:
+        return file.read()
+    return ""

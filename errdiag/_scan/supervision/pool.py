@@ -1,0 +1,230 @@
+"""Watches the workers, and tells of a dead or hung one as an ordinary event."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from errdiag._failure import Failure
+from errdiag._monitor import Monitor
+from errdiag._scan.job import Job, TargetInfo
+from errdiag._scan.protocol import (
+    BEAT,
+    IDLE,
+    IN_STEP,
+    PAUSES,
+    POSITION,
+    Debugging,
+    Investigating,
+    Loaded,
+    Refused,
+    Results,
+    Say,
+)
+from errdiag._scan.supervision.deaths import describe_crash, describe_hang
+from errdiag._scan.supervision.process import WorkerProcess
+from errdiag._stacks import claim_for_user
+from errdiag.errors import ProcessError
+
+_TICK_SECONDS = 0.05
+_LONGEST_TICK = 1.0  # a longer gap means that we were suspended, which is no worker's fault
+_GRACE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Death:
+    failure: Failure
+    index: int | None  # None if it held no item
+    in_step: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    process: WorkerProcess
+    info: TargetInfo | None = None  # None while it loads
+    is_busy: bool = False
+    investigation: Investigating | None = None
+    seen: tuple[int, int] = (IDLE, 0)  # the position and beat that `waited` is for
+    waited: float = 0.0
+
+    def give(self, order: object) -> None:
+        self.process.forget_output()
+        self.is_busy = True
+        self.process.send(order)
+
+
+#: After `Refused` and `Death` the worker is gone.
+Event = tuple[Worker, Loaded | Refused | Results | Death]
+
+
+class Pool:
+    """Close it to end every worker."""
+
+    def __init__(self, job: Job, monitor: Monitor) -> None:
+        self.job = job
+        self.workers: list[Worker] = []
+        self._monitor = monitor
+        self._selector = selectors.DefaultSelector()
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._watched_at = time.monotonic()
+        self._depth = job.config.error_handling.exception_location_traceback_depth
+
+    def start(self) -> Worker:
+        try:
+            worker = Worker(WorkerProcess(self.job))
+            self.workers.append(worker)
+            self._selector.register(worker.process.socket, selectors.EVENT_READ)
+            self._tell_reaper(worker.process.pid)  # before the job, so before any user code runs
+        except OSError as error:
+            raise ProcessError(
+                f"cannot start a worker: {error}",
+                hint="Check that TMPDIR has space, and the limits on processes and open files.",
+            ) from None
+        worker.process.send(self.job)
+        return worker
+
+    def events(self) -> Iterator[Event]:
+        """Wait a moment, and yield what has happened."""
+        self._selector.select(_TICK_SECONDS)
+        now = time.monotonic()
+        elapsed, self._watched_at = min(now - self._watched_at, _LONGEST_TICK), now
+        for worker in list(self.workers):
+            if worker in self.workers:
+                yield from self._attend(worker, elapsed)
+
+    def dismiss(self, worker: Worker) -> None:
+        if worker in self.workers:
+            self.workers.remove(worker)
+            self._selector.unregister(worker.process.socket)
+            worker.process.kill()
+            with contextlib.suppress(OSError):
+                self._tell_reaper(-worker.process.pid)
+
+    def close(self) -> None:
+        """Idle workers get a moment for the user's exit handlers."""
+        idle = [worker for worker in self.workers if worker.info and not worker.is_busy]
+        try:
+            for worker in idle:
+                with contextlib.suppress(OSError):
+                    worker.process.socket.shutdown(socket.SHUT_WR)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for worker in idle:
+                worker.process.exit_status(wait=deadline - time.monotonic())
+        finally:
+            for worker in list(self.workers):
+                self.dismiss(worker)
+            self._selector.close()
+            if self._reaper:
+                self._reaper.kill()
+                self._reaper.communicate()
+
+    def _attend(self, worker: Worker, elapsed: float) -> Iterator[Event]:
+        process = worker.process
+        status = process.exit_status(wait=0.5 if process.has_hung_up else 0.0)
+        for message in process.receive():  # after the status, so that a dead worker's are all here
+            if worker not in self.workers:
+                return
+            if event := self._interpret(worker, message):
+                yield worker, event
+        if worker not in self.workers:
+            return
+        if status is not None:
+            yield worker, self._bury(worker, describe_crash(process, status, self._depth))
+        elif limit := self._overrun(worker, elapsed):
+            failure = describe_hang(process, limit, self._depth)
+            if worker.seen == (process.pulse[POSITION], process.pulse[BEAT]):  # still the same item
+                yield worker, self._bury(worker, failure)
+        else:
+            process.trim_output()
+
+    def _interpret(self, worker: Worker, message: object) -> Loaded | Refused | Results | None:
+        match message:
+            case Loaded():
+                worker.info = message.info
+                for root in message.user_roots:
+                    claim_for_user(root)
+                return message
+            case Refused():
+                worker.process.socket.shutdown(socket.SHUT_WR)
+                worker.process.exit_status(wait=_GRACE_SECONDS)
+                self.dismiss(worker)
+                return message
+            case Results():
+                worker.is_busy = not message.finished
+                return message
+            case Say():
+                self._monitor.say(message.text)
+            case Debugging():
+                self._monitor.release_terminal()
+                worker.process.send(message)
+            case Investigating():
+                worker.investigation = message if message.known else None
+                worker.waited = 0.0
+        return None
+
+    def _overrun(self, worker: Worker, elapsed: float) -> float | None:
+        """The time limit, if the worker has just exceeded it."""
+        pulse, settings = worker.process.pulse, self.job.config.scan
+        state = (pulse[POSITION], pulse[BEAT])
+        if state != worker.seen:
+            worker.seen, worker.waited = state, 0.0
+            return None
+        if worker.investigation:
+            limit = worker.investigation.seconds
+        elif worker.info is None:
+            limit = settings.load_timeout
+        elif state[0] == IDLE or pulse[PAUSES]:
+            return None
+        else:
+            limit = settings.timeout
+        worker.waited += elapsed
+        return limit if 0 < limit < worker.waited else None
+
+    def _bury(self, worker: Worker, failure: Failure) -> Death | Refused:
+        pulse = worker.process.pulse
+        position, in_step = pulse[POSITION], bool(pulse[IN_STEP])
+        self.dismiss(worker)
+        if worker.info is None:
+            return _died_loading(self.job.target, failure)
+        if worker.investigation and (known := worker.investigation.known):
+            message = f"{known.message}; its replay did not finish: {failure.message}"
+            failure = dataclasses.replace(known, message=message)
+        return Death(failure, None if position == IDLE else position, in_step)
+
+    def _tell_reaper(self, group: int) -> None:
+        if self._reaper is None:
+            script = os.path.join(os.path.dirname(__file__), "reaper.py")
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", script],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(b"%d\n" % group)
+
+
+def _died_loading(target: str, failure: Failure) -> Refused:
+    stack = [
+        f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.source or ""}'
+        for at in reversed(failure.locations)
+    ]
+    details = ["Stack (most recent call last):", *stack] if stack else []
+    if failure.output:
+        details += ["Last output:", failure.output]
+    hint = "Raise --load-timeout if it is only slow." if failure.rule == "hang" else failure.hint
+    return Refused(
+        f"{target} does not load: {failure.message}",
+        hint or "Run the file with Python to see the same fault; no sample was examined.",
+        "\n".join(details) or None,
+    )

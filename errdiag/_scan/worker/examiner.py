@@ -1,0 +1,220 @@
+"""Judges the items that a loop fetches, and keeps the tally until it is sent."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import re
+import sys
+import traceback
+import warnings
+from collections import defaultdict
+from typing import Any
+
+from errdiag._capture import failure_from_exception, format_traceback, live_frames, message_of
+from errdiag._classify import is_break_request
+from errdiag._failure import MESSAGE_LIMIT, Failure, Location
+from errdiag._grouping import Group
+from errdiag._ranges import IndexSet
+from errdiag._scan.protocol import IDLE, POSITION, Results, Say
+from errdiag._scan.tally import SLOWEST_KEPT, Tally
+from errdiag._scan.worker import debugger
+from errdiag._scan.worker.context import context_of
+from errdiag._scan.worker.discovery import has_base
+from errdiag._scan.worker.layouts import LayoutRecorder
+from errdiag._scan.worker.session import Session
+from errdiag._scan.worker.target import Check, Target
+from errdiag._scan.worker.values import find_non_finite, undecodable_image
+from errdiag._scan.worker.walk import Layout, Walker
+from errdiag._stacks import choose_locations
+from errdiag._text import clip, encodable
+
+#: How long a worker goes between two messages.
+REPORT_SECONDS = 0.2
+_PROMPT_FAILURES = 2000  # this many are sent at once, lest the next sample kill the process
+_MOST_FIELDS = 200
+_NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinite|infinity|non.?finite|not finite)\b", re.I)
+
+
+class Examiner:
+    def __init__(self, session: Session, target: Target, checks: list[Check]) -> None:
+        self._session = session
+        self._job = job = session.job
+        self._checks = checks
+        self._unit = target.info.unit
+        self._depth = job.config.error_handling.exception_location_traceback_depth
+        self._stacks = bool(job.config.scan.batch_size) and target.info.style != "loader"
+        # Grain leaves None in the place of an item that it has filtered out.
+        self._none_is_filtered = has_base(target.dataset, "grain", "MapDataset")
+        self._walker = Walker()
+        self._layouts: defaultdict[Layout, list[int]] = defaultdict(list)
+        self._failures = 0
+        self._fields: set[str | None] = set()
+        self.tally = Tally()
+        self.slow_bar = 0.0  # an item that took longer than this is among the slowest
+        self.is_urgent = False  # there is news that should not wait
+        self.stop: tuple[int, str] | None = None
+        self.touched: list[Group] = []  # the groups of the current item's errors
+
+    def collect_warnings(self) -> None:
+        """Called after loading, whose own warnings belong to no sample."""
+        warnings.simplefilter("always", append=True)  # last, so that the user's filters win
+        warnings.showwarning = self._on_warning
+
+    def examine(self, index: int, sample: Any) -> None:
+        """Apply the content rules. Decoding a lazy image may raise, as the fetch might have."""
+        if sample is None:
+            if not self._none_is_filtered:
+                self.add_fault(Failure("empty-sample", f"the {self._unit} is None"), index, sample)
+            return
+        walker = self._walker
+        walker.suspect = False
+        self._layouts[walker.layout(sample)].append(index)
+        if walker.suspect:
+            exempt = self._job.config.scan.exempt.get("non-finite", [])
+            for failure in find_non_finite(sample, exempt):
+                self.add_fault(self._within_field_limit(failure), index, sample)
+        if self._checks:
+            self.run_checks(index, sample)
+
+    def run_checks(self, index: int, sample: Any) -> None:
+        for name, check in self._checks:
+            try:
+                verdict = check(sample)
+                refused = _is_false(verdict)
+            except BaseException as error:
+                failure = self.describe(error, "check")
+                failure = dataclasses.replace(failure, message=failure.message or f"{name} failed")
+                self.add_exception(error, index, failure=failure)
+                continue
+            if refused:
+                failure = Failure("check", f"{name} returned False", kind=name)
+                self.add_fault(failure, index, sample)
+
+    def note_time(self, index: int, seconds: float) -> None:
+        slowest = self.tally.slowest
+        heapq.heappush(slowest, (seconds, index))
+        if len(slowest) > SLOWEST_KEPT:
+            self.slow_bar = heapq.heappop(slowest)[0]
+
+    def describe(self, error: BaseException, rule: str = "exception") -> Failure:
+        if not is_break_request(error):
+            return failure_from_exception(error, self._depth, rule)
+        failure = failure_from_exception(error, self._depth, "break-request")
+        if _NON_FINITE_WORDS.search(failure.message):
+            hint = "The run stopped itself for a value that is not finite. Find where it is made."
+            return dataclasses.replace(failure, severity="error", hint=hint)
+        return failure
+
+    def add_exception(
+        self,
+        error: BaseException,
+        index: int,
+        *,
+        failure: Failure | None = None,
+        sample: object = None,
+    ) -> None:
+        """`sample` is given if it was fetched, and the error came of looking into it."""
+        failure = failure or self.describe(error)
+        if sample is not None and (image := undecodable_image(sample)):
+            field, file = image
+            failure = dataclasses.replace(
+                failure, field=field, context={"file": file} if file else {}
+            )
+        handling = self._job.config.error_handling
+        group = self.add(failure, index)
+        if group.example is failure:  # only an example is worth the cost of these
+            context = {**context_of(live_frames(error)), **failure.context}
+            in_full = handling.log_full_exception or not handling.enabled
+            text = format_traceback(error) if in_full else None
+            group.example = dataclasses.replace(failure, context=context, traceback=text)
+        if handling.log_full_exception:
+            self._session.send(Say(f"{self._unit} {index}:\n{format_traceback(error)}"))
+        if self._job.debug and group.is_error and len(self.touched) == 1:
+            debugger.debug_exception(self._session, error, index)
+
+    def add_fault(self, failure: Failure, index: int, sample: object) -> None:
+        """Add a failure that raised nothing."""
+        group = self.add(failure, index)
+        if self._job.debug and group.is_error and len(self.touched) == 1:
+            debugger.debug_sample(self._session, sample, index, failure.message)
+
+    def add(self, failure: Failure, index: int) -> Group:
+        group = self.tally.groups.add(failure, index)
+        self._failures += 1
+        if self._failures <= _PROMPT_FAILURES or failure.rule == "flaky":
+            self.is_urgent = True
+        if group.is_error:
+            self.touched.append(group)
+        if failure.rule == "break-request":
+            self.stop_at(index, f"the code asked to stop at {self._unit} {index:,}")
+        elif group.is_error and self._job.stops_at_first_failure:
+            self.stop_at(index, self._job.first_failure_reason)
+        return group
+
+    def stop_at(self, index: int, reason: str) -> None:
+        self.stop = self.stop or (index, reason)
+        self.is_urgent = True
+
+    def results(self, done: list[int], seconds: float) -> Results:
+        """Hand over the tally, with `done` as its examined items, and start a new one."""
+        self._session.pulse[POSITION] = IDLE
+        tally, self.tally = self.tally, Tally()
+        tally.mark_done(_as_set(done))
+        tally.seconds = seconds
+        for layout, indices in self._layouts.items():
+            LayoutRecorder(tally.schema, _as_set(indices), stacks=self._stacks).record(layout)
+        self._layouts.clear()
+        self.touched.clear()
+        self.is_urgent = False
+        return Results(tally, stop=self.stop)
+
+    def _within_field_limit(self, failure: Failure) -> Failure:
+        if len(self._fields) < _MOST_FIELDS:
+            self._fields.add(failure.field)
+        return (
+            failure if failure.field in self._fields else dataclasses.replace(failure, field=None)
+        )
+
+    def _on_warning(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: object = None,
+        line: object = None,
+    ) -> None:
+        index = self._session.pulse[POSITION]
+        if index == IDLE:
+            return
+        stack = [
+            Location(frame.f_code.co_filename, number, frame.f_code.co_name)
+            for frame, number in traceback.walk_stack(sys._getframe(1))
+            if not frame.f_code.co_filename.endswith("warnings.py")
+        ]
+        text = message_of(message) if isinstance(message, Warning) else message
+        failure = Failure(
+            "python-warning",
+            encodable(clip(text, MESSAGE_LIMIT)),
+            exception_type=category.__name__,
+            locations=choose_locations(stack, self._depth),
+        )
+        group = self.tally.groups.add(failure, index)
+        if group.example is failure:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            group.example = dataclasses.replace(failure, context=context_of(frames))
+
+
+def _is_false(verdict: Any) -> bool:
+    """False, or a boolean array with a False in it. None, from a bare assert, is a pass."""
+    if "bool" in str(getattr(verdict, "dtype", "")):
+        return not verdict.all()
+    return verdict is False
+
+
+def _as_set(indices: list[int]) -> IndexSet:
+    """`indices` ascend, so their count tells whether they are one run."""
+    if indices and indices[-1] - indices[0] + 1 == len(indices):
+        return IndexSet.from_ranges([range(indices[0], indices[-1] + 1)])
+    return IndexSet(indices)

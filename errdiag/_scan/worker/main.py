@@ -1,0 +1,120 @@
+"""A worker's life: prepare the process, load the target, obey orders, leave."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import resource
+import sys
+from importlib.machinery import SourceFileLoader
+from typing import Any, NoReturn
+
+from errdiag._capture import failure_from_exception, format_traceback
+from errdiag._scan.protocol import DUMP_SIGNAL, IDLE, POSITION, Loaded, Refused
+from errdiag._scan.steps.compile_clock import exclude_compilation
+from errdiag._scan.worker import seeding
+from errdiag._scan.worker.examiner import Examiner
+from errdiag._scan.worker.map_loop import serve_map
+from errdiag._scan.worker.session import ControllerGone, Session
+from errdiag._scan.worker.stream_loop import serve_stream
+from errdiag._scan.worker.target import load_checks, load_target
+from errdiag._stacks import is_our_file, is_user_file, remember_start_directory, user_roots
+from errdiag.errors import ErrdiagError
+
+_exit = os._exit
+
+
+def main() -> NoReturn:
+    channel, pulse, dumps, *terminal = descriptors = [int(word) for word in sys.argv[1:]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _record_deaths(dumps)
+    _keep_bytecode_out_of_user_folders()
+    remember_start_directory()
+    with contextlib.suppress(ControllerGone):
+        session = Session(channel, pulse, terminal)
+        try:
+            _work(session)
+        except ControllerGone:
+            raise
+        except BaseException as error:
+            session.pulse[POSITION] = IDLE
+            session.send(_refusal(error, session.job.target))
+        session.receive()
+    atexit._run_exitfuncs()  # the user's clean-up runs; a framework's slow teardown need not
+    _exit(0)
+
+
+def _work(session: Session) -> None:
+    job = session.job
+    seeding.seed_when_imported(job.config.scan.seed or 0)
+    exclude_compilation(session)
+    target = load_target(job)
+    examiner = Examiner(session, target, load_checks(job))
+    if target.info.style == "steps":
+        from errdiag._scan.worker.step_loop import StepLoop
+
+        serve = StepLoop(session, target, examiner).serve
+    else:
+        loop = serve_map if target.info.style == "map" else serve_stream
+
+        def serve() -> None:
+            loop(session, target, examiner)
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory = peak if sys.platform == "darwin" else peak * 1024
+    session.send(Loaded(target.info, memory, user_roots()))
+    serve()
+
+
+def _refusal(error: BaseException, target: str) -> Refused:
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    is_ours = innermost is not None and is_our_file(innermost.tb_frame.f_code.co_filename)
+    if is_ours and isinstance(error, ErrdiagError):
+        return Refused(error.message, error.hint)
+    failure = failure_from_exception(error, 1)
+    where = f" at {failure.locations[0]}" if failure.locations else ""
+    traceback = format_traceback(error)
+    if isinstance(error, SystemExit):
+        return Refused(
+            f"{target} called sys.exit({error.code!r}){where} while it was loading",
+            "Put code that parses arguments or exits under `if __name__ == '__main__':`.",
+            traceback,
+        )
+    what = f"{failure.exception_type}: {failure.message}"
+    if is_ours and not failure.locations and not isinstance(error, SyntaxError):
+        return Refused(f"errdiag cannot use {target}: {what}", "If the target is sound, report it.")
+    hint = "Fix the error in the traceback above; no sample was examined."
+    if isinstance(error, ModuleNotFoundError):
+        hint = f"Install that module for {sys.executable}, or install errdiag where it is."
+    return Refused(f"{target} does not load: {what}", hint, traceback)
+
+
+def _record_deaths(dumps: int) -> None:
+    """Have the Python stacks written out at a fatal signal, on request, and at `os._exit`."""
+    faulthandler.enable(dumps, all_threads=True)
+    faulthandler.register(DUMP_SIGNAL, dumps, all_threads=True)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    worker = os.getpid()
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if os.getpid() == worker:
+            faulthandler.dump_traceback(dumps, all_threads=True)
+        _exit(status)
+
+    os._exit = exit_with_stack
+
+
+def _keep_bytecode_out_of_user_folders() -> None:
+    """Libraries may still cache theirs: without that, each new worker would compile torch."""
+    write = SourceFileLoader.set_data
+
+    def set_data(self: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
+        if not is_user_file(path):
+            write(self, path, data, **options)
+
+    SourceFileLoader.set_data = set_data  # type: ignore[method-assign]

@@ -1,0 +1,91 @@
+"""Examines a stream, or the batches of a DataLoader."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from errdiag._failure import Failure
+from errdiag._ranges import IndexSet
+from errdiag._scan.lanes import Lane
+from errdiag._scan.protocol import ReadOrder
+from errdiag._scan.selection import Selection
+from errdiag._scan.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._scan.worker.session import Session
+from errdiag._scan.worker.stream_reader import StreamReader
+from errdiag._scan.worker.target import Target
+from errdiag._scan.worker.torch_workers import SamplerSpy, become_worker, loader_worker_death
+from errdiag._scan.worker.values import content_digest
+
+
+def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
+    order: ReadOrder = session.receive()
+    dataset, worker = target.dataset, None
+    if order.lanes:
+        worker = become_worker(dataset, order.lane, order.lanes, session.job.config.scan.seed or 0)
+    spy = SamplerSpy(dataset) if target.info.has_sample_indices else None
+    selection = Selection(order.selection)
+    contents = _Contents(order, target, selection.end)
+    reader = StreamReader(session, dataset, target.data_length, order.lane, order.lanes or 1)
+    examiner.collect_warnings()
+
+    done: list[int] = []
+    started = before = time.perf_counter()
+    for index, item, error in reader.read(selection.end):
+        samples = spy.take() if spy else []
+        if index in selection:
+            examiner.touched.clear()
+            _examine(index, item, error, examiner)
+            for group in (
+                examiner.touched if error is None or not loader_worker_death(error) else ()
+            ):
+                group.sample_indices.update(IndexSet(samples))
+            done.append(index)
+        contents.add(index, item)
+        now = time.perf_counter()
+        if now - before > examiner.slow_bar and done and done[-1] == index:
+            examiner.note_time(index, now - before)
+        if examiner.stop:
+            break
+        if examiner.is_urgent or now - started > REPORT_SECONDS:
+            results = examiner.results(done, now - started)
+            results.next_index = index + (order.lanes or 1)
+            session.send(results)
+            done = []
+            now = started = time.perf_counter()
+        before = now
+
+    if ending := reader.ending():
+        examiner.tally.groups.add(ending)
+    results = examiner.results(done, time.perf_counter() - started)
+    results.finished, results.exhausted, results.lanes = True, reader.exhausted, contents.lanes
+    for lane in contents.lanes if worker else ():
+        lane.may_be_split = worker is not None and worker.was_asked
+    session.send(results)
+
+
+def _examine(index: int, item: Any, error: BaseException | None, examiner: Examiner) -> None:
+    if error is None:
+        try:
+            examiner.examine(index, item)
+        except BaseException as raised:
+            examiner.add_exception(raised, index, sample=item)
+    elif death := loader_worker_death(error):
+        hint = "Scan the loader's dataset itself, as file.py:LOADER.dataset, to learn the sample."
+        examiner.add(Failure("crash", death, hint=hint), index)
+    else:
+        examiner.add_exception(error, index)
+
+
+class _Contents:
+    """Digests of what each lane yields, where there are several lanes to compare."""
+
+    def __init__(self, order: ReadOrder, target: Target, end: int | None) -> None:
+        width = order.lanes or target.info.length_slack + 1
+        own = 1 if order.lanes else width  # a DataLoader's lanes all pass through this process
+        self.lanes = [Lane() for _ in range(own)] if width > 1 else []
+        self._end = end and end - end % width  # so that every lane has the same number
+
+    def add(self, index: int, item: object) -> None:
+        if self.lanes and (self._end is None or index < self._end):
+            self.lanes[index % len(self.lanes)].add(content_digest(item))

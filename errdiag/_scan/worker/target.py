@@ -1,0 +1,126 @@
+"""Loads what the user named, and tells how it must be read."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from errdiag._scan.job import Job, Style, TargetInfo, split_target
+from errdiag._scan.worker.discovery import find_dataset, has_base, look_up
+from errdiag._scan.worker.importing import import_user_code
+from errdiag.errors import ConfigError
+
+Check = tuple[str, Callable[[Any], object]]
+
+
+@dataclass(frozen=True)
+class Target:
+    info: TargetInfo
+    module: ModuleType
+    dataset: Any
+    data_style: Style  # that of the dataset, also when steps are run over it
+    data_length: int | None
+    step: Callable[..., Any] | None = None
+    init: Callable[..., Any] | None = None
+
+
+def load_target(job: Job) -> Target:
+    settings = job.config.scan
+    place, name = split_target(job.target)
+    sys.argv = [place]  # a file that parses arguments must not see ours
+    sys.path.extend(path for path in job.import_paths if path not in sys.path)
+    module = import_user_code(place, job.directory)
+    step = init = None
+    if job.find_step:
+        step = _function(module, place, settings.step, "train_step")
+        init = _function(module, place, settings.init, "init_state") if step else None
+        if step is not None and name == (settings.step or "train_step"):
+            name = None
+    name, dataset = find_dataset(module, place, name, settings.args)
+    style, length = _style_and_length(dataset, f"{place}:{name}")
+    steps = length
+    if step and length is not None and settings.batch_size:
+        steps = -(-length // settings.batch_size)
+    over_stream = style == "loader" and has_base(dataset.dataset, "torch", "IterableDataset")
+    info = TargetInfo(
+        name=f"{place}:{name}",
+        style="steps" if step else style,
+        length=steps,
+        source_digest=_digest(module),
+        can_split=style == "stream" and "torch" in sys.modules and not has_base(dataset, "grain"),
+        has_sample_indices=style == "loader" and not over_stream and not step,
+        steps_read_a_stream=step is not None and style != "map",
+        # Each worker ends with a short batch of its own, or drops one.
+        length_slack=max(dataset.num_workers - 1, 0) if over_stream else 0,
+    )
+    return Target(info, module, dataset, style, length, step, init)
+
+
+def load_checks(job: Job) -> list[Check]:
+    checks = []
+    for request in job.config.scan.checks:
+        place, name = split_target(request)
+        if name is None:
+            raise ConfigError(
+                f"--check {request} names no function", hint="Write it as file.py:FUNCTION."
+            )
+        function = look_up(import_user_code(place, job.directory), place, name)
+        if not callable(function):
+            raise ConfigError(f"{request} is not a function", hint="It must take one sample.")
+        checks.append((name, function))
+    return checks
+
+
+def _function(
+    module: ModuleType, place: str, name: str | None, default: str
+) -> Callable[..., Any] | None:
+    found: Callable[..., Any] | None
+    found = look_up(module, place, name) if name else vars(module).get(default)
+    if name and not callable(found):
+        raise ConfigError(f"{place}:{name} is not a function", hint="Check --step and --init.")
+    return found if callable(found) else None
+
+
+def _style_and_length(dataset: Any, name: str) -> tuple[Style, int | None]:
+    cls = type(dataset)
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        keys = [str(key) for key in list(dataset)[:8]]
+        raise ConfigError(
+            f"{name} is a mapping with the keys {', '.join(keys) or '(none)'}, not a dataset",
+            hint=f"Name one of its entries, as in {name}.{keys[0] if keys else 'train'}.",
+        )
+    if has_base(dataset, "torch", "DataLoader"):
+        return "loader", _length(dataset)
+    is_text = isinstance(dataset, str | bytes)
+    is_iterable = getattr(cls, "__iter__", None) is not None and not is_text
+    is_indexed = hasattr(cls, "__getitem__") and not is_text
+    if is_indexed and not has_base(dataset, "torch", "IterableDataset") and hasattr(cls, "__len__"):
+        length = _length(dataset) if is_iterable else len(dataset)
+        if length is not None:
+            return "map", length
+    if is_iterable:
+        return "stream", _length(dataset)
+    raise ConfigError(
+        f"{name} is {'None' if dataset is None else f'of type {cls.__name__}'}, not a dataset",
+        hint="A dataset has __len__ and __getitem__, or __iter__.",
+    )
+
+
+def _length(dataset: Any) -> int | None:
+    """Streams say that they have no length with one of these two errors."""
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _digest(module: ModuleType) -> str:
+    try:
+        with open(module.__file__ or "", "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()[:16]
+    except OSError:
+        return ""

@@ -1,0 +1,94 @@
+"""The parts of a scan that reach into torch's data loading."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from errdiag._scan.worker.discovery import has_base
+from errdiag._scan.worker.seeding import seed_item
+
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid\S* [\d, ]+\) (.*)", re.S)
+_MOST_PENDING = 100_000
+
+
+class WorkerInfo:
+    """What `get_worker_info()` returns. It notes whether the stream asked which worker it is."""
+
+    rng = None
+    worker_method = "multiprocessing"
+
+    def __init__(self, number: int, workers: int, seed: int, dataset: Any) -> None:
+        self._number = number
+        self.num_workers = workers
+        self.seed = seed
+        self.dataset = dataset
+        self.was_asked = False
+
+    @property
+    def id(self) -> int:
+        self.was_asked = True
+        return self._number
+
+
+def become_worker(dataset: Any, number: int, workers: int, seed: int) -> WorkerInfo:
+    """Show `dataset` what worker `number` of a DataLoader would."""
+    import torch
+    from torch.utils.data import graph_settings
+
+    torch.set_num_threads(1)
+    seed_item(seed, number)
+    info = WorkerInfo(number, workers, seed + number, dataset)
+    sys.modules["torch.utils.data._utils.worker"]._worker_info = info  # type: ignore[attr-defined]
+    if has_base(dataset, "torch", "IterDataPipe"):
+        # All workers must shuffle alike, or their shares would overlap.
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+        graph_settings.apply_sharding(dataset, workers, info.id)
+    return info
+
+
+class SamplerSpy:
+    """Stands in for a DataLoader's sampler, to learn which samples each batch is made of."""
+
+    def __init__(self, loader: Any) -> None:
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler = getattr(loader, name)
+        self._pending: deque[Any] = deque(maxlen=_MOST_PENDING)
+        self._in_order = getattr(loader, "in_order", True)
+        object.__setattr__(loader, name, self)  # the loader refuses a plain assignment
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in self._sampler:
+            self._pending.append(indices)
+            yield indices
+
+    def take(self) -> list[int]:
+        """The dataset indices of the oldest batch not yet taken."""
+        if not self._pending or not self._in_order:
+            return []
+        drawn = self._pending.popleft()
+        try:
+            indices = [int(i) for i in drawn] if hasattr(drawn, "__len__") else [int(drawn)]
+        except (TypeError, ValueError):  # a sampler may yield keys of any kind
+            return []
+        return [index for index in indices if index >= 0]
+
+
+def loader_worker_death(error: BaseException) -> str | None:
+    """How one of a DataLoader's own workers died, if that is what `error` says."""
+    seen: BaseException | None = error
+    found = None
+    for _ in range(3):  # the signal's name is in the cause
+        if isinstance(seen, RuntimeError) and seen.args and isinstance(seen.args[0], str):
+            found = _WORKER_DIED.match(seen.args[0]) or found
+        seen = seen and seen.__cause__
+    return f"a DataLoader worker {found[1].strip()}" if found else None
