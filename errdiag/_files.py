@@ -38,9 +38,13 @@ def check_writable(path: StrPath, what: str) -> None:
     hint = "Choose a file in a folder that exists and that you may write to."
     if os.path.isdir(path) or not os.path.basename(path):
         raise ConfigError(f"cannot write the {what} {os.fspath(path)}: it is a folder", hint=hint)
-    if _is_stream(path):
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise ConfigError(f"cannot write the {what} {os.fspath(path)}: it is read-only", hint=hint)
+    if is_stream(path):
         return
     try:
+        with contextlib.suppress(FileNotFoundError):
+            os.stat(path)  # refuses a name that is too long, or a loop of links
         temporary = _temporary_beside(path)
         open(temporary, "xb").close()
         os.unlink(temporary)
@@ -52,7 +56,7 @@ def check_writable(path: StrPath, what: str) -> None:
 def write_atomically(path: StrPath, pieces: Iterable[str], what: str) -> None:
     """Replace `path` with the joined `pieces`, or leave it as it was."""
     try:
-        if _is_stream(path):
+        if is_stream(path):
             with open(path, "a", encoding="utf-8", errors="backslashreplace") as stream:
                 stream.writelines(pieces)
         else:
@@ -68,6 +72,8 @@ def _replace(path: StrPath, pieces: Iterable[str]) -> None:
     temporary = _temporary_beside(path)
     try:
         with open(temporary, "x", encoding="utf-8", errors="backslashreplace") as file:
+            with contextlib.suppress(OSError):  # a private file stays private
+                os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
@@ -77,7 +83,7 @@ def _replace(path: StrPath, pieces: Iterable[str]) -> None:
             os.unlink(temporary)
 
 
-def _is_stream(path: StrPath) -> bool:
+def is_stream(path: StrPath) -> bool:
     """A device, a pipe or an inherited descriptor is written to, never renamed over."""
     if os.fspath(path).startswith(("/dev/std", "/dev/fd/")):
         return True

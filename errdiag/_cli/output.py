@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from errdiag._cli.console import make_console, writing_to
-from errdiag._files import check_writable, write_atomically
+from errdiag._files import check_writable, is_stream, write_atomically
 from errdiag._render import FORMATS, render
 from errdiag._report import Refusal, Report
+from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError, ErrdiagError
 
 
@@ -18,31 +22,53 @@ class Output:
     files: list[tuple[str, str]] = field(default_factory=list)  # format and path
     results_on_stdout: bool = True
 
-    def choose(self, format_name: str, reports: list[str]) -> None:
-        """Take `--format` and `--report`. What was accepted before a refusal still gets it."""
-        self.format = _known_format(format_name)
+    def choose(self, format_name: str, reports: list[str], inputs: Iterable[str] = ()) -> None:
+        """Take `--format` and `--report`, which may not name one of the `inputs`.
+
+        The usable ones are kept even if another is refused: they get the refusal, so that no
+        earlier run's pass is left in their place.
+        """
+        # A scan's target is `dataset.py:NAME`.
+        files = {os.path.realpath(f) for name in inputs for f in (name, name.rsplit(":", 1)[0])}
+        refusals = []
         for request in reports:
-            name, _, path = request.partition("=")
-            if not path:
-                raise ConfigError(
-                    f"--report {request} does not name both a format and a path",
-                    hint="Write it as --report json=report.json.",
-                )
-            name = _known_format(name)
-            check_writable(path, "report")
-            self.files.append((name, path))
+            try:
+                self._add_file(request, files)
+            except ConfigError as error:
+                refusals.append(error)
+        self.format = _known_format(format_name)
+        if refusals:
+            raise refusals[0]
+
+    def _add_file(self, request: str, inputs: set[str]) -> None:
+        name, _, path = request.partition("=")
+        if path in ("", "-"):
+            raise ConfigError(
+                f"--report {request} does not name both a format and a file",
+                hint="Write it as --report json=report.json, or print it with --format json.",
+            )
+        name, path = _known_format(name), os.path.expanduser(path)  # no shell expands `json=~/r`
+        check_writable(path, "report")
+        taken = inputs | {os.path.realpath(other) for _, other in self.files}
+        if (name, path) in self.files:
+            return
+        if os.path.realpath(path) in taken and not is_stream(path):
+            raise ConfigError(
+                f"--report {request} would overwrite an input or another report",
+                hint="Give it a file of its own.",
+            )
+        self.files.append((name, path))
 
     def deliver(self, report: Report) -> None:
-        """Write and print `report`. If that fails, `report.error` says so."""
-        for name, path in self.files:
-            try:
-                write_atomically(path, [render(report, name)], "report")
-            except ErrdiagError as error:
-                report.error = report.error or Refusal(error.message, error.hint)
-        try:
-            self._print(report)
-        except ErrdiagError as error:
-            report.error = report.error or Refusal(error.message, error.hint)
+        """Write and print `report`. If that fails, `report.error` says so, and so do the files."""
+        known_error = report.error
+        writes = [(path, partial(_write, report, name, path)) for name, path in self.files]
+        done = [(path, write) for path, write in writes if _attempt(write, report)]
+        _attempt(partial(self._print, report), report)
+        if report.error is not known_error:
+            for path, write in done:
+                if not is_stream(path):
+                    _attempt(write, report)
         if report.error:
             from errdiag._render.table import print_refusal
 
@@ -61,7 +87,28 @@ class Output:
                 stream.buffer.write(render(report, self.format).encode("utf-8", "backslashreplace"))
 
 
+def _write(report: Report, format_name: str, path: str) -> None:
+    write_atomically(path, [render(report, format_name)], "report")
+
+
+def _attempt(step: Callable[[], None], report: Report) -> bool:
+    """Whether `step` worked. Uncaught, an exception would exit with 1, like a finding."""
+    try:
+        step()
+    except ErrdiagError as error:
+        report.error = report.error or Refusal(error.message, error.hint)
+    except Exception as error:
+        from errdiag._cli.runner import refused
+
+        report.error = report.error or refused(report.command, report.targets, error).error
+    else:
+        return True
+    return False
+
+
 def _known_format(name: str) -> str:
-    if name.lower() not in FORMATS:
-        raise ConfigError(f"there is no format {name!r}", hint=f"Choose from {', '.join(FORMATS)}.")
-    return name.lower()
+    known = name.strip().lower()
+    if known not in FORMATS:
+        hint = f"{did_you_mean(known, FORMATS)}Choose from {', '.join(FORMATS)}."
+        raise ConfigError(f"there is no format {name!r}", hint=hint)
+    return known

@@ -7,11 +7,16 @@ import math
 from typing import Any
 
 from errdiag._report import Report
-from errdiag._text import encodable
+from errdiag._text import CI_COMMAND, encodable
 
 
 def render(report: Report) -> str:
-    return _dump(report.to_dict(), "") + "\n"
+    return to_json(report.to_dict())
+
+
+def to_json(data: Any) -> str:
+    """ASCII text that is strict JSON, and holds nothing that a CI runner would act on."""
+    return CI_COMMAND.sub(r"#\\u0023", _dump(data, "")) + "\n"  # no line starts with a colon
 
 
 def _dump(value: Any, indent: str) -> str:

@@ -81,8 +81,7 @@ def plain_summary(progress: Progress, pace: Pace, rows: int) -> str:
             f"  {finding.count:,} x {one_line(phrases.title(finding))}"
             f"{f' at {where}' if where else ''}: {one_line(finding.message[:160])}"
         )
-    # A runner would act on this mark anywhere in a line.
-    return "\n".join(lines).replace("##[", "## [")
+    return "\n".join(lines)
 
 
 def status_line(progress: Progress, pace: Pace) -> str:

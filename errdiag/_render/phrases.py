@@ -7,7 +7,20 @@ from itertools import islice
 
 from errdiag._ranges import IndexSet, format_ranges
 from errdiag._report import Finding, Report
-from errdiag._text import counted, share
+from errdiag._text import clip, counted, one_line, printable, share
+
+_MESSAGE_CHARACTERS = 700
+_MESSAGE_LINES = 8
+
+
+def command_line(report: Report) -> str:
+    """`errdiag scan dataset.py`."""
+    more = ["..."] if len(report.targets) > 3 else []
+    return " ".join(filter(None, ["errdiag", report.command, *report.targets[:3], *more]))
+
+
+def label(finding: Finding) -> str:
+    return "root cause" if finding.root_cause else finding.severity
 
 
 def title(finding: Finding) -> str:
@@ -42,14 +55,14 @@ def facts(finding: Finding) -> Iterator[tuple[str, str]]:
     if cause := finding.cause:
         where = f" (at {cause.location})" if cause.location else ""
         yield "cause", f"{cause.exception_type}: {cause.message}{where}"
-    for label, value in (
+    for name, value in (
         ("file", finding.path),
         ("tensor", finding.tensor),
         ("field", finding.field),
         ("phase", finding.phase),
     ):
         if value:
-            yield label, value
+            yield name, value
     if finding.indices:
         yield "indices", first_indices(finding.indices, 12, truncated=finding.indices_truncated)
     if finding.sample_indices:
@@ -68,9 +81,52 @@ def facts(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "hint", finding.hint
 
 
+def shortened(text: str) -> str:
+    """The start and the end of a long message, without its blank lines."""
+    lines = [line for line in clip(text, _MESSAGE_CHARACTERS).split("\n") if line.strip()]
+    if len(lines) > _MESSAGE_LINES:
+        lines[_MESSAGE_LINES - 2 : -1] = ["..."]
+    return "\n".join(lines)
+
+
+def gist(finding: Finding, report: Report) -> str:
+    """`KeyError in 2 samples (0.2%): 'label'`, on one line."""
+    amount = extent(finding, report)
+    text = title(finding) + (f"{' in' if finding.indices else ','} {amount}" if amount else "")
+    return one_line(f"{text}: {clip(finding.message, 300)}" if finding.message else text)
+
+
+def description(finding: Finding, report: Report) -> str:
+    """All there is to say of a finding, as printable lines."""
+    rows = [("count", amount)] if (amount := extent(finding, report)) else []
+    rows += [(name, shortened(text)) for name, text in facts(finding)]
+    rows += [("reproduce", finding.reproduce)] if finding.reproduce else []
+    rows.append(("fingerprint", finding.fingerprint))
+    lines = [f"{title(finding)}: {shortened(finding.message)}".removesuffix(": ")]
+    lines += [f"{name:<12}" + text.replace("\n", "\n" + " " * 12) for name, text in rows]
+    return printable("\n".join(lines))
+
+
+def outcome(report: Report) -> str:
+    """The verdict and all that qualifies it, as printable lines."""
+    lines = [": ".join(verdict(report))]
+    lines += [report.headline] if report.headline else []
+    lines += [f"{name}: {text}" for name, text in (*caveats(report), *refusal_facts(report))]
+    return printable("\n".join(lines))
+
+
+def refusal_facts(report: Report) -> Iterator[tuple[str, str]]:
+    """What the verdict leaves unsaid of why the job could not be done."""
+    if error := report.error:
+        if error.message != verdict(report)[1]:
+            yield "Error", error.message
+        if error.hint:
+            yield "Hint", error.hint
+
+
 def verdict(report: Report) -> tuple[str, str]:
     """The outcome in one word, and the counts behind it."""
-    if report.error and report.signal is None and not report.checked:
+    if report.error and report.signal is None and not report.checked and not report.findings:
         return "ERROR", report.error.message
     word = {0: "PASSED", 1: "FAILED", 2: "ERROR"}.get(report.exit_code, "INTERRUPTED")
     checked = counted(report.checked, report.unit)
@@ -95,5 +151,6 @@ def caveats(report: Report) -> Iterator[tuple[str, str]]:
         yield "Note", note
     for item in report.not_checked:
         yield "Not checked", item
-    if not report.complete and report.stop_reason:
+    is_repeated = report.error is not None and report.error.message == report.stop_reason
+    if not report.complete and report.stop_reason and not is_repeated:
         yield "Incomplete", report.stop_reason

@@ -13,12 +13,12 @@ from rich.text import Text
 from errdiag._render import phrases
 from errdiag._render.sections import Section, sections_of
 from errdiag._report import Finding, Refusal, Report
-from errdiag._text import clip, printable
+from errdiag._text import CI_COMMAND, defused, one_line, printable
 
 _WIDEST = 120
+_NARROW = 50
 _LABEL_WIDTH = 10
-_MESSAGE_CHARACTERS = 700
-_MESSAGE_LINES = 8
+_LEAST_COLUMN = 11
 _VERDICT_STYLES = {"PASSED": "bold green", "INTERRUPTED": "bold yellow"}
 
 
@@ -35,8 +35,7 @@ def print_report(console: Console, report: Report) -> None:
     """Print all but `report.error`, which belongs on standard error."""
     if report.error and not report.checked and not report.findings:
         return
-    targets = " ".join(report.targets[:3]) + (" ..." if len(report.targets) > 3 else "")
-    print_wrapped(console, f"errdiag {report.command} {targets}", style="dim")
+    print_wrapped(console, phrases.command_line(report), style="dim")
     if report.headline:
         console.print()
         print_wrapped(console, report.headline, style="bold")
@@ -65,7 +64,12 @@ def print_refusal(console: Console, refusal: Refusal) -> None:
 
 def print_section(console: Console, section: Section) -> None:
     print_wrapped(console, section.title, style="bold")
-    if section.rows:
+    if section.rows and console.width < _LEAST_COLUMN * (len(section.rows[0]) + 1):
+        for row in section.rows:  # the columns would be a few letters wide
+            names = [f"{name}: " if name else "" for name in section.columns or [""] * len(row)]
+            cells = (name + cell for name, cell in zip(names, row, strict=False) if cell)
+            print_wrapped(console, "; ".join(cells), lead=Text("  "), indent=4)
+    elif section.rows:
         table = Table(box=None, pad_edge=False, header_style="dim", show_header=False)
         for column in section.columns or [""] * len(section.rows[0]):
             table.add_column(Text(column), overflow="fold")
@@ -75,6 +79,8 @@ def print_section(console: Console, section: Section) -> None:
         for line in console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
             drawn = Text.assemble(*((part.text, part.style or "") for part in line))
             drawn.rstrip()
+            if CI_COMMAND.search(drawn.plain):  # folding a cell has put it first in its line
+                drawn = Text(defused(drawn.plain))
             console.print(drawn, soft_wrap=True)
     for text in section.lines:
         print_wrapped(console, text, lead=Text("  "), indent=2)
@@ -97,35 +103,28 @@ def print_wrapped(
         lines += wrapper.wrap(paragraph) or [""]
         wrapper.initial_indent = wrapper.subsequent_indent
     body = "\n".join([lines[0][len(lead) :], *lines[1:]])
-    console.print(Text.assemble(lead, (body, style)), soft_wrap=True)
+    console.print(Text.assemble(lead, (defused(body), style)), soft_wrap=True)
 
 
 def _print_finding(console: Console, finding: Finding, report: Report) -> None:
     colour = "red" if finding.severity == "error" and not finding.tolerated else "yellow"
-    label = "root cause" if finding.root_cause else finding.severity
     summary = ", ".join(filter(None, (finding.category, phrases.extent(finding, report))))
     heading = Text.assemble(
-        (f"{label}: ", f"bold {colour}"),
-        (printable(phrases.title(finding)), "bold"),
+        (f"{phrases.label(finding)}: ", f"bold {colour}"),
+        (one_line(phrases.title(finding)), "bold"),
         f" - {summary}",
         (f" [{finding.fingerprint}]", "dim"),
     )
     console.print(heading, soft_wrap=True)
     if finding.message:
-        print_wrapped(console, _shortened(finding.message), lead=Text("  "), indent=2)
+        print_wrapped(console, phrases.shortened(finding.message), lead=Text("  "), indent=2)
     for name, text in phrases.facts(finding):
         lead = Text(f"  {name:<{_LABEL_WIDTH}}", "dim")
+        indent = len(lead) if console.width >= _NARROW else 4
         style = "cyan" if name == "at" else ""
-        print_wrapped(console, _shortened(text), lead=lead, indent=len(lead), style=style)
+        print_wrapped(console, phrases.shortened(text), lead=lead, indent=indent, style=style)
     if finding.reproduce:  # never wrapped: it is there to be pasted
         lead = Text(f"  {'reproduce':<{_LABEL_WIDTH}}", "dim")
         console.print(Text.assemble(lead, printable(finding.reproduce)), soft_wrap=True)
     if finding.traceback:
         console.print(Text(textwrap.indent(printable(finding.traceback), "    ")), soft_wrap=True)
-
-
-def _shortened(text: str) -> str:
-    lines = [line for line in clip(text, _MESSAGE_CHARACTERS).split("\n") if line.strip()]
-    if len(lines) > _MESSAGE_LINES:
-        lines[_MESSAGE_LINES - 2 : -1] = ["..."]
-    return "\n".join(lines)

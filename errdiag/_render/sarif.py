@@ -1,0 +1,105 @@
+"""SARIF 2.1.0, with the properties that GitHub's code scanning requires."""
+
+from __future__ import annotations
+
+import os
+from urllib.parse import quote
+
+from errdiag._failure import Json
+from errdiag._render import phrases
+from errdiag._render.json_report import to_json
+from errdiag._render.places import Place, in_repository, place_of, place_of_target
+from errdiag._report import Finding, Report
+from errdiag._rules import RULES, Rule
+
+_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+# A run with no results closes every open alert, so one that did not finish has this result.
+_UNFINISHED = Rule(
+    "unfinished",
+    "error",
+    "runtime",
+    "errdiag could not do its job, or was interrupted.",
+    "Remove the cause that the message names, and run it again.",
+)
+
+
+def render(report: Report) -> str:
+    finished = report.exit_code in (0, 1)
+    rules = {finding.rule: _rule_of(finding) for finding in report.findings}
+    blocking = set(map(id, report.blocking))
+    results = [_result(f, report, is_blocking=id(f) in blocking) for f in report.findings]
+    outcome = {"level": "note" if finished else "error"} | _message(phrases.outcome(report))
+    if not finished:
+        rules[_UNFINISHED.id] = _UNFINISHED
+        location = _location(place_of_target(report) or Place("."))
+        results.insert(0, {"ruleId": _UNFINISHED.id, **outcome, "locations": [location]})
+    positions = {rule: position for position, rule in enumerate(rules)}
+    driver = {"name": "errdiag", "version": report.tool_version}
+    invocation = {"executionSuccessful": finished, "exitCode": report.exit_code}
+    run = {
+        "tool": {"driver": driver | {"rules": [_descriptor(rule) for rule in rules.values()]}},
+        "invocations": [invocation | {"toolExecutionNotifications": [outcome]}],
+        "results": [result | {"ruleIndex": positions[result["ruleId"]]} for result in results],
+    }
+    return to_json({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
+
+
+def _rule_of(finding: Finding) -> Rule:
+    """A stored report may hold a rule of a later release."""
+    unknown = Rule(finding.rule, finding.severity, finding.category, finding.rule, finding.hint)
+    return RULES.get(finding.rule, unknown)
+
+
+def _descriptor(rule: Rule) -> Json:
+    return {
+        "id": rule.id,
+        "shortDescription": {"text": _escape(rule.summary)},
+        "fullDescription": {"text": _escape(rule.summary)},
+        "help": {"text": _escape(rule.hint)},
+        "defaultConfiguration": {"level": rule.severity},
+    }
+
+
+def _result(finding: Finding, report: Report, *, is_blocking: bool) -> Json:
+    result: Json = {
+        "ruleId": finding.rule,
+        # GitHub passes over `suppressions`, so the level says it too.
+        "level": "error" if is_blocking else "note" if finding.tolerated else "warning",
+        **_message(phrases.description(finding, report)),
+        "locations": [_location(place_of(finding, report) or Place("."))],
+        "partialFingerprints": {"errdiag/v1": finding.fingerprint},
+        "occurrenceCount": max(finding.count, 1),
+        "properties": {"category": finding.category, "severity": finding.severity},
+    }
+    if finding.root_cause is not None:
+        result["properties"]["rootCause"] = finding.root_cause
+    if len(finding.locations) > 1:
+        places = (Place(frame.file, frame.line) for frame in finding.locations)
+        result["stacks"] = [{"frames": [{"location": _location(place)} for place in places]}]
+    if finding.tolerated:
+        result["suppressions"] = [{"kind": "external", "justification": finding.tolerated}]
+    return result
+
+
+def _location(place: Place) -> Json:
+    physical: Json = {"artifactLocation": {"uri": _uri(in_repository(place))}}
+    physical["region"] = {"startLine": max(place.line or 1, 1)}
+    return {"physicalLocation": physical}
+
+
+def _uri(place: Place) -> str:
+    if place.is_url:
+        return quote(place.file, safe="/:", errors="backslashreplace")
+    path = quote(os.path.normpath(place.file), errors="backslashreplace")
+    return f"file://{path}" if os.path.isabs(place.file) else path
+
+
+def _message(text: str) -> Json:
+    return {"message": {"text": _escape(text)}}
+
+
+def _escape(text: str) -> str:
+    """In SARIF's plain text, `{0}` is a placeholder and `[text](target)` is a link."""
+    return text.replace("{", "{{").replace("}", "}}").replace("](", "] (")
