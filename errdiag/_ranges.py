@@ -12,8 +12,10 @@ from errdiag.errors import ConfigError
 _PAGE_BITS = 11
 _PAGE = 1 << _PAGE_BITS
 _FULL_PAGE = (1 << _PAGE) - 1
-_ITEM = re.compile(r"(\d{1,18})(?:\.0+)?(?:-(\d{1,18}))?", re.ASCII)
-_LIST_LIMIT = 1 << 30
+_ITEM = re.compile(r"(\d{1,18})(?:\.00?)?(?:-(\d{1,18}))?", re.ASCII)
+# A spreadsheet's "12,345" in quotes, or 1,000 with its tell-tale zero.
+_GROUPED_DIGITS = re.compile(r'(?=".*"|.*,0)"?([1-9]\d{0,2}(?:,\d{3})+)"?', re.ASCII)
+_LIST_LIMIT = 1 << 27
 
 
 class IndexSet:
@@ -150,10 +152,18 @@ def read_ranges(path: StrPath) -> list[range]:
 def _parse_items(text: str, source: str) -> Iterator[range]:
     lines = text.splitlines()
     for number, line in enumerate(lines, 1):
-        line = re.sub(r" ?[-\u2013] ?", "-", " ".join(line.partition("#")[0].split()))
+        if len(line) < 19 and line.isascii() and line.isdigit():  # what --bad-indices writes
+            yield range(int(line), int(line) + 1)
+            continue
+        where = f"{source}, line {number}" if len(lines) > 1 else source
+        line = " ".join(line.partition("#")[0].split()).replace("\u2013", "-").replace(" - ", "-")
+        if grouped := _GROUPED_DIGITS.fullmatch(line):
+            raise ConfigError(
+                f"{where}: {grouped[1]!r} may be one index or two",
+                hint="Leave out thousands separators, and leading zeros.",
+            )
         for item in re.findall(r"""[^\s,;\[\]"']+""", line):
             match = _ITEM.fullmatch(item)
-            where = f"{source}, line {number}" if len(lines) > 1 else source
             if not match:
                 raise ConfigError(
                     f"{where}: {item[:40]!r} is not an index",

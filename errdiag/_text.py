@@ -68,8 +68,8 @@ def clip(text: str, limit: int) -> str:
     """At most about `limit` characters of `text`: its start and its end."""
     if len(text) <= limit:
         return text
-    tail = limit // 4
-    return f"{text[: limit - tail]} [{len(text) - limit:,} characters left out] {text[-tail:]}"
+    head, left_out = limit - limit // 4, len(text) - limit
+    return f"{text[:head]} [{left_out:,} characters left out] {text[head + left_out :]}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -93,6 +93,8 @@ def share(part: float, whole: float) -> str:
         return "<0.01%"
     if 99.9 < percent < 100:
         return ">99.9%"
+    if percent > 100:
+        return f"{percent:,.0f}%"
     return f"{percent:.2g}%" if percent < 1 else f"{percent:.3g}%"
 
 

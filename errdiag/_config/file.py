@@ -102,11 +102,14 @@ def _hint_for_unknown(key: str, section: str | None, sections: dict[str, Any]) -
     known = _fields(sections[section]) if section else sections
     if name := _match(key, sections):
         return f"{name} is a section: remove the indentation before it."
-    homes = {field: home for home in sections for field in _fields(sections[home])}
+    homes: dict[str, str] = {}
+    for home, schema in sections.items():
+        for field in _fields(schema):
+            homes[field] = f"{homes[field]} or `{home}:`" if field in homes else f"`{home}:`"
     if name := _match(key, homes):
-        return f"Indent {name} under `{homes[name]}:`."
+        return f"Indent {name} under {homes[name]}."
     for name in get_close_matches(key[:100].lower().replace("-", "_"), [*known, *homes], 1):
-        return f"Did you mean {name}{'' if name in known else f', under `{homes[name]}:`'}?"
+        return f"Did you mean {name}{'' if name in known else f', under {homes[name]}'}?"
     return f"The {'keys' if section else 'sections'} are {_listed(known)}."
 
 
@@ -140,15 +143,21 @@ def _read_scalar(node: Node, wanted: Any, name: str) -> Any:
         if text[:1] + text[-1:] in _QUOTES:
             text = text[1:-1]
         try:
-            if wanted is int and re.fullmatch(r"[\d.]+[eE]\+?\d+", text):
-                return pydantic.TypeAdapter(int).validate_python(float(text))
-            return pydantic.TypeAdapter(wanted).validate_python(text.lower() if choices else text)
+            value = _number_or_text(text) if wanted is int else text.lower() if choices else text
+            return pydantic.TypeAdapter(wanted).validate_python(value)
         except ValueError:
             pass
     expected = " or ".join(choices) or _WANTED.get(wanted, "another value")
     raise Mistake(
         node, f"{name} cannot be {_shown(node)}", f"Set it to {expected}, or remove the line."
     )
+
+
+def _number_or_text(text: str) -> float | str:
+    """pydantic takes `1e3` for no integer, and `1.000`, which may be a thousand, for one."""
+    if re.fullmatch(r"\d{1,3}\.000", text):
+        raise ValueError(text)
+    return float(text) if re.fullmatch(r"[\d.]+[eE]\+?\d+", text) else text
 
 
 def _fields(schema: Any) -> dict[str, Any]:

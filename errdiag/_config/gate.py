@@ -50,7 +50,8 @@ class GateConfig:
             amount = Fraction(match[1])
             if match[2] and amount <= 100:
                 return Allowance(amount.numerator, amount.denominator * 100, is_share=True)
-            if not match[2] and amount.denominator == 1:
+            is_ambiguous = match[1].endswith(".000")  # one, or a thousand?
+            if not match[2] and amount.denominator == 1 and not is_ambiguous:
                 return Allowance(amount.numerator, 1, is_share=False)
         raise ConfigError(
             f"max_failures cannot be {self.max_failures!r}",

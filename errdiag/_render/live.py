@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -56,19 +57,19 @@ class LiveTable:
 
 def live_view(progress: Progress, pace: Pace, rows: int, width: int) -> RenderableType:
     top = Table.grid(padding=(0, 1), expand=True)
-    top.add_column(no_wrap=True, overflow="crop", max_width=max(width * 2 // 3, 1))
+    top.add_column(width=max(min(len(progress.activity) + 1, width * 2 // 3), 1))
     top.add_column(ratio=1)
-    top.add_column(no_wrap=True, justify="right")
+    top.add_column(no_wrap=True, justify="right", overflow="crop")
     top.add_row(
-        Text(one_line(progress.activity), "bold"),
+        _Cropped(progress.activity, "bold"),
         ProgressBar(progress.total, progress.done, animation_time=pace.elapsed),
         Text(f"{100 * progress.done // progress.total}%" if progress.total else ""),
     )
-    parts: list[RenderableType] = [top, _cropped(status_line(progress, pace))]
+    parts: list[RenderableType] = [top, _Cropped(status_line(progress, pace))]
     if progress.findings:
         parts.append(_groups_table(progress, rows, width))
     if (hidden := len(progress.findings) - rows) > 0:
-        parts.append(_cropped(f"and {counted(hidden, 'more group')}", "dim"))
+        parts.append(_Cropped(f"and {counted(hidden, 'more group')}", "dim"))
     return Group(*parts)
 
 
@@ -108,11 +109,12 @@ def status_line(progress: Progress, pace: Pace) -> str:
 
 def _groups_table(progress: Progress, rows: int, width: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, expand=True, show_edge=False, pad_edge=False)
-    table.add_column("Count", justify="right", no_wrap=True)
-    table.add_column("Failure", ratio=1, no_wrap=True)
+    table.add_column("Count", justify="right", no_wrap=True, overflow="crop")
+    table.add_column("Failure", ratio=1, no_wrap=True, overflow="crop")
     roomy = width >= 60
+    indices_width = min(width // 6, 24)
     if roomy:
-        table.add_column("First at", no_wrap=True, width=min(width // 6, 24))
+        table.add_column("First at", no_wrap=True, width=indices_width, overflow="crop")
     for finding in progress.findings[:rows]:
         colour = "red" if finding.severity == "error" else "yellow"
         part = share(finding.count, progress.done) if finding.indices and progress.done else ""
@@ -120,15 +122,18 @@ def _groups_table(progress: Progress, rows: int, width: int) -> Table:
         cells: list[RenderableType] = [
             Text.assemble((f"{finding.count:,}", "bold"), "\n", (part, "dim")),
             Group(
-                _cropped(phrases.title(finding), f"bold {colour}"),
-                _cropped(finding.message[:400]),
-                _cropped(stack or finding.field or finding.path or "", "cyan"),
+                _Cropped(phrases.title(finding), f"bold {colour}"),
+                _Cropped(finding.message[:400]),
+                _Cropped(stack or finding.field or finding.path or "", "cyan"),
             ),
         ]
         if roomy:
             ranks = f"rank {phrases.first_indices(finding.ranks, 3)}" if finding.ranks else ""
             first = phrases.first_indices(finding.indices, 4, truncated=finding.indices_truncated)
-            cells.append(Text(first or ranks, no_wrap=False, overflow="fold"))
+            lines = textwrap.wrap(
+                first or ranks, indices_width, max_lines=_LINES_PER_GROUP, placeholder=" ..."
+            )
+            cells.append(Text("\n".join(lines)))
         table.add_row(*cells)
     return table
 
@@ -137,5 +142,15 @@ def _where(finding: Finding) -> str:
     return one_line(str(finding.locations[0]) if finding.locations else finding.path or "")
 
 
-def _cropped(text: str, style: str = "") -> Text:
-    return Text(one_line(text), style, no_wrap=True, overflow="ellipsis")
+@dataclass(frozen=True)
+class _Cropped:
+    """One line that never wraps, even once the stream has spelled out what it cannot encode."""
+
+    text: str
+    style: str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        encoded = one_line(self.text).encode(options.encoding, "backslashreplace")
+        line = Text(encoded.decode(options.encoding), self.style, no_wrap=True)
+        line.truncate(options.max_width, overflow="crop" if options.ascii_only else "ellipsis")
+        yield line

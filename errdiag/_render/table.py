@@ -79,9 +79,7 @@ def print_section(console: Console, section: Section) -> None:
         for line in console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
             drawn = Text.assemble(*((part.text, part.style or "") for part in line))
             drawn.rstrip()
-            if CI_COMMAND.search(drawn.plain):  # folding a cell has put it first in its line
-                drawn = Text(defused(drawn.plain))
-            console.print(drawn, soft_wrap=True)
+            _print_line(console, drawn)
     for text in section.lines:
         print_wrapped(console, text, lead=Text("  "), indent=2)
 
@@ -106,6 +104,12 @@ def print_wrapped(
     console.print(Text.assemble(lead, (defused(body), style)), soft_wrap=True)
 
 
+def _print_line(console: Console, line: Text) -> None:
+    """A line that rich has wrapped or folded, which may have put `::` first in it."""
+    is_command = CI_COMMAND.search(line.plain)
+    console.print(Text(defused(line.plain)) if is_command else line, soft_wrap=True)
+
+
 def _print_finding(console: Console, finding: Finding, report: Report) -> None:
     colour = "red" if finding.severity == "error" and not finding.tolerated else "yellow"
     summary = ", ".join(filter(None, (finding.category, phrases.extent(finding, report))))
@@ -115,7 +119,9 @@ def _print_finding(console: Console, finding: Finding, report: Report) -> None:
         f" - {summary}",
         (f" [{finding.fingerprint}]", "dim"),
     )
-    console.print(heading, soft_wrap=True)
+    for line in heading.wrap(console, max(console.width, 20), overflow="fold"):
+        line.rstrip()
+        _print_line(console, line)
     if finding.message:
         print_wrapped(console, phrases.shortened(finding.message), lead=Text("  "), indent=2)
     for name, text in phrases.facts(finding):
