@@ -7,49 +7,76 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from errdiag.errors import RunError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+_WIDTH_OFF_A_TERMINAL = 100
+
 
 def prepare_streams() -> None:
+    """Replace the two streams with ones that nobody, rich and typer included, has to guard."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 - lives as long as we do
-        elif isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream = open(os.devnull, "w", errors="replace")  # noqa: SIM115 - lives as we do
+        elif stream is getattr(sys, f"__{name}__"):
+            raw = _Descriptor(stream.fileno(), holds_results=name == "stdout")
+            stream = io.TextIOWrapper(
+                io.BufferedWriter(raw), stream.encoding, "backslashreplace", line_buffering=True
+            )
+        setattr(sys, name, stream)
+    if os.environ.get("COLUMNS") == "0":  # as some containers set it; rich would print nothing
+        del os.environ["COLUMNS"]
 
 
 def make_console(stream: TextIO) -> Console:
     from rich.console import Console
 
-    class RaisingConsole(Console):
-        def on_broken_pipe(self) -> None:
-            raise BrokenPipeError  # rich would exit with 1, which here means "faults found"
-
-    width = None if stream.isatty() or "COLUMNS" in os.environ else 100
-    return RaisingConsole(file=stream, width=width, markup=False, highlight=False, emoji=False)
+    width = None if stream.isatty() or "COLUMNS" in os.environ else _WIDTH_OFF_A_TERMINAL
+    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
 
 @contextlib.contextmanager
 def writing_to(stream: TextIO) -> Iterator[None]:
-    """A reader that has left, as `head` does, leaves the exit code alone; a full disk does not."""
-    try:
-        yield
-        stream.flush()
-    except OSError as error:
-        discard_output(stream)
-        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
-            raise RunError(
-                f"cannot write to standard output: {error.strerror}",
-                hint="Free some space there, or send the output somewhere else.",
-            ) from None
+    """Flushes at the end, while a failure can still be reported."""
+    yield
+    stream.flush()
 
 
-def discard_output(stream: TextIO) -> None:
-    """Python flushes at exit, and a failure then would replace our exit code with 120."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+class _Descriptor(io.FileIO):
+    """A reader that has left, as `head` does, leaves the exit code alone; lost results do not.
+
+    Left to themselves, rich and typer exit with 1 on a closed pipe, which here means "faults
+    found", and Python exits with 120 if its last flush fails.
+    """
+
+    def __init__(self, descriptor: int, *, holds_results: bool) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._holds_results = holds_results
+        self._has_failed = False
+
+    def write(self, data: Any, /) -> int:
+        try:
+            while not self._has_failed:
+                written: int | None = super().write(data)
+                if written is not None:
+                    return written
+                self._wait_for_room()
+        except OSError as error:
+            self._has_failed = True
+            if self._holds_results and not isinstance(error, BrokenPipeError):
+                raise RunError(
+                    f"cannot write to standard output: {error.strerror}",
+                    hint="Free some space there, or send the output somewhere else.",
+                ) from None
+        return len(data)
+
+    def _wait_for_room(self) -> None:
+        """Another process that shares the pipe has made it non-blocking, as Node.js does."""
+        import select
+
+        select.select([], [self], [])

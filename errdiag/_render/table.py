@@ -110,6 +110,12 @@ def _print_line(console: Console, line: Text) -> None:
     console.print(Text(defused(line.plain)) if is_command else line, soft_wrap=True)
 
 
+def _label(console: Console, name: str) -> Text:
+    if console.width < _NARROW:
+        return Text(f"  {name}: " if name else "    ", "dim")
+    return Text(f"  {name:<{_LABEL_WIDTH}}", "dim")
+
+
 def _print_finding(console: Console, finding: Finding, report: Report) -> None:
     colour = "red" if finding.severity == "error" and not finding.tolerated else "yellow"
     summary = ", ".join(filter(None, (finding.category, phrases.extent(finding, report))))
@@ -125,12 +131,12 @@ def _print_finding(console: Console, finding: Finding, report: Report) -> None:
     if finding.message:
         print_wrapped(console, phrases.shortened(finding.message), lead=Text("  "), indent=2)
     for name, text in phrases.facts(finding):
-        lead = Text(f"  {name:<{_LABEL_WIDTH}}", "dim")
+        lead = _label(console, name)
         indent = len(lead) if console.width >= _NARROW else 4
         style = "cyan" if name == "at" else ""
         print_wrapped(console, phrases.shortened(text), lead=lead, indent=indent, style=style)
     if finding.reproduce:  # never wrapped: it is there to be pasted
-        lead = Text(f"  {'reproduce':<{_LABEL_WIDTH}}", "dim")
+        lead = _label(console, "reproduce")
         console.print(Text.assemble(lead, printable(finding.reproduce)), soft_wrap=True)
     if finding.traceback:
         console.print(Text(textwrap.indent(printable(finding.traceback), "    ")), soft_wrap=True)

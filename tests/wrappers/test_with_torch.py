@@ -197,3 +197,64 @@ def test_the_wrappers_work_with_no_torch(tmp_path):
     )
     assert process.stdout == "[1, 1] False\n" * 2 + "[1] False\n" * 2
     assert logged_indices(process.stderr) == [0, 0, 0, 0]
+
+
+def test_a_segfaulting_sample_is_scanned_skipped_and_the_epoch_finishes(errdiag, data):
+    errdiag.write(
+        "dataset.py",
+        """
+        import ctypes
+
+        class Samples:
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                if index == 13:
+                    ctypes.string_at(0)
+                if index == 20:
+                    raise OSError("image file is truncated")
+                return index
+
+        dataset = Samples()
+        """,
+    )
+    report = errdiag.report("scan", "dataset.py", "--bad-indices", "bad.txt", exit=1)
+    assert {f["rule"]: f["indices"] for f in report["findings"]} == {
+        "crash": [13],
+        "exception": [20],
+    }
+    process = run_script(
+        errdiag.folder,
+        """
+        from torch.utils.data import DataLoader
+        import errdiag
+        from dataset import dataset
+
+        if __name__ == "__main__":
+            wrapped = errdiag.error_handling_dataset(dataset, skip="bad.txt")
+            loader = DataLoader(wrapped, batch_size=4, shuffle=True, num_workers=2)
+            print(*(int(sample) for batch in loader for sample in batch))
+        """,
+    )
+    served = [int(word) for word in process.stdout.split()]
+    assert len(served) == 40
+    assert set(served) == set(range(40)) - {13, 20}
+    assert "skip= replaces 2 of 40 samples" in process.stderr
+
+
+def test_a_scan_sees_through_a_wrapper(errdiag):
+    errdiag.write(
+        "dataset.py",
+        f"""
+        import sys
+        sys.modules["torch"] = None  # it would only slow the test
+        sys.path.append({str(ROOT / "tests")!r})
+        import errdiag
+        from wrappers.fragile import Numbers
+
+        dataset = errdiag.error_handling_dataset(Numbers(20, {{3, 7}}), skip=[7])
+        """,
+    )
+    [found] = errdiag.report("scan", "dataset.py:dataset", exit=1)["findings"]
+    assert (found["indices"], found["locations"][0]["function"]) == ([3], "__getitem__")
