@@ -5,6 +5,7 @@ import os
 import pytest
 from command import Command
 from hypothesis import HealthCheck, settings
+from ray_nodes import RayCluster
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -12,6 +13,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     JAX_PLATFORMS="cpu",
     NO_GCE_CHECK="true",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback, on Linux too
     RAY_USAGE_STATS_ENABLED="0",
     TPU_SKIP_MDS_QUERY="1",
 )
@@ -32,3 +34,10 @@ settings.load_profile("seeded")
 def errdiag(tmp_path):
     """Runs the command line as a process of its own, in the test's folder."""
     return Command(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    cluster = RayCluster()
+    yield cluster
+    cluster.stop()

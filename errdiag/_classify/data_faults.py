@@ -24,6 +24,13 @@ SIGNATURES = (
         "The image data is damaged. Download the file again or remove it.",
     ),
     Signature(
+        "not-audio",
+        "data",
+        ("does not start with riff id", "format not recognised"),
+        "The file is no audio: often it is empty, or an error page saved under a clip's name. "
+        "Download it again or remove it.",
+    ),
+    Signature(
         "uneven-batch",
         "data",
         (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import signal
 from dataclasses import dataclass
 
@@ -51,6 +52,9 @@ def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
     findings = groups.findings()
     for finding in findings:
         references = verdicts.references.get((finding.rule, finding.field), [])
+        if finding.field is not None:
+            exemption = shlex.quote(f"{finding.rule}:{finding.field}")
+            finding.hint = finding.hint.replace(f"{finding.rule}:FIELD", exemption)
         finding.reproduce = reproduce_command(finding, state.scope, references)
     failed = groups.failed_indices()
     report = Report(

@@ -62,7 +62,7 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
         if request.ray is None:
             state = _scan_here(job, plan, monitor)
         else:
-            from errdiag._scan.ray_scan import scan_on_ray
+            from errdiag._scan.cluster.driver import scan_on_ray
 
             state = scan_on_ray(request.ray, job, plan, monitor)
     except Interrupted:

@@ -46,7 +46,8 @@ def _forecast_lines(forecast: Json) -> Iterator[str]:
         yield "Error handling is off, so the first failure would end the run."
     else:
         part = share(forecast["skipped_share"], 1)
-        yield f"The wrapper would skip {counted(skipped, 'sample')} ({part}). {_giving_up(forecast)}"
+        yield f"The wrapper would skip {counted(skipped, 'sample')} ({part})."
+        yield _giving_up(forecast)
     if fatal:
         yield (
             f"{counted(fatal, 'sample')} would crash or hang the run all the same, unless the "

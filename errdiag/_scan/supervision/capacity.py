@@ -7,13 +7,13 @@ import math
 import os
 import re
 
-_MOST_WORKERS = 8
+MOST_WORKERS = 8
 
 
 def default_workers(memory_each: int) -> int:
     """One for each core that we may use, if there is memory for as many copies of the dataset."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [_MOST_WORKERS, cores or 1]
+    limits = [MOST_WORKERS, cores or 1]
     if len(quota := _numbers("/sys/fs/cgroup/cpu.max")) == 2:
         limits.append(math.ceil(quota[0] / quota[1]))
     free = [kib * 1024 for kib in _numbers("/proc/meminfo", r"MemAvailable:\s*(\d+)")]
