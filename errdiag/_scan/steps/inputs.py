@@ -1,0 +1,105 @@
+"""Explains the non-finite values that enter a replay from outside any operation that it saw."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from errdiag._scan.steps.arrays import Array, count_non_finite, size_of, to_host, widened
+from errdiag._scan.steps.numpy_events import NumPyEvents
+from errdiag._scan.steps.objects import Leaf
+from errdiag._scan.steps.provenance import Labels, Ledger, Origin, Source
+
+_REMEMBERED = 64
+_LARGEST_REMEMBERED = 1 << 20  # elements
+
+
+class Inputs:
+    """`float()`, NumPy and the frameworks' own conversions make new objects of old values, so a
+    value is recognised by where its NaN and infinities lie."""
+
+    def __init__(self, ledger: Ledger, state: Sequence[Leaf], events: NumPyEvents) -> None:
+        self._ledger, self._events = ledger, events
+        self._given = list(_spoiled(state, "state"))
+        self._recent: deque[tuple[Array, Labels]] = deque(maxlen=_REMEMBERED)
+
+    def add_batch(self, batch: Sequence[Leaf]) -> None:
+        self._given[:0] = _spoiled(batch, "batch")
+
+    def remember(self, value: Any, labels: Labels) -> None:
+        """Note a value that the user's Python now holds, and may convert."""
+        if size_of(value) <= _LARGEST_REMEMBERED:
+            self._recent.appendleft((_pattern(value), labels))
+
+    def operand(self, value: Any) -> Labels:
+        """Label what an operation was given. An infinity out of nowhere is a constant."""
+        for original, _, origin in self._given:
+            if value is original and not isinstance(value, float):
+                return self._ledger.given(value, origin)
+        pattern = _pattern(value)
+        if pattern.size == 1 and not np.isnan(
+            value if isinstance(value, float) else to_host(value)
+        ):
+            return self.constant(value)
+        labels = self._recognised(value, pattern, self._converted(), trust_recent=pattern.size > 1)
+        if labels is None and pattern.size == 1:
+            labels = self._recognised(value, pattern, None, trust_recent=True)
+        return self.constant(value) if labels is None else labels
+
+    def result(self, value: Any) -> Labels | None:
+        """Label a result of the step that is no output of an operation."""
+        otherwise = self._converted() or self._events.first(unusual=False)
+        labels = self._recognised(value, _pattern(value), None, trust_recent=True)
+        if labels is None and otherwise is not None:
+            return self._ledger.given(value, otherwise)
+        if labels is None and self._recent:  # Python's arithmetic on a converted value
+            return self._recent[0][1]
+        return labels
+
+    def constant(self, value: Any) -> Labels:
+        return self._ledger.given(value, Origin("constant", "", False))
+
+    def _recognised(
+        self, value: Any, pattern: Array, otherwise: Origin | None, *, trust_recent: bool
+    ) -> Labels | None:
+        for known, labels in self._recent if trust_recent else ():
+            if np.array_equal(known, pattern):
+                return labels.reshape(np.shape(value))
+        for _, known, origin in self._given:
+            if np.array_equal(known, pattern):
+                return self._ledger.given(value, origin)
+        return None if otherwise is None else self._ledger.given(value, otherwise)
+
+    def _converted(self) -> Origin | None:
+        """What explains a value that NumPy computed: an event of its own, or else the batch."""
+        batch = [(p, origin) for _, p, origin in self._given if origin.source == "batch"]
+        event = self._events.first(unusual=True)
+        from_infinity = event and event.is_nan and any((p > 1).any() for p, _ in batch)
+        if event and not from_infinity:
+            return event
+        return batch[0][1] if batch else None
+
+
+def _spoiled(leaves: Sequence[Leaf], source: Source) -> Iterator[tuple[Any, Array, Origin]]:
+    for leaf, count in zip(leaves, count_non_finite([leaf.value for leaf in leaves]), strict=True):
+        if any(count):
+            origin = Origin(source, leaf.path, bool(count.nans), example=_first(leaf.value))
+            yield leaf.value, _pattern(leaf.value), origin
+
+
+def _pattern(value: Any) -> Array:
+    """For each element: 0 if it is finite, 1 for NaN, 2 or 3 for an infinity of either sign."""
+    host = widened(to_host(value)).ravel()
+    pattern: Array = np.isnan(host) + np.isinf(host) * (np.uint8(2) + (host.real < 0))
+    return pattern
+
+
+def _first(value: Any) -> str | None:
+    host = widened(to_host(value))
+    places = np.argwhere(~np.isfinite(host))
+    if not host.ndim:
+        return None
+    return f"{len(places):,} of {host.size:,} elements, the first at {places[0].tolist()}"

@@ -1,0 +1,146 @@
+"""Which elements of a JAX operation's operands each element of its result is made of."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from errdiag._scan.steps import jax_hooks, jax_indexing
+from errdiag._scan.steps.arrays import count_non_finite, is_inexact, surely_finite
+from errdiag._scan.steps.inputs import Inputs
+from errdiag._scan.steps.jax_values import Primitive, Value
+from errdiag._scan.steps.provenance import (
+    Labels,
+    Ledger,
+    Operation,
+    along,
+    greatest,
+    nearest,
+    only_label,
+    side_by_side,
+)
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    complex conj cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor igamma igamma_grad_a
+    igammac imag integer_pow lgamma log log1p logistic max min mul neg nextafter one_minus_square
+    polygamma pow real regularized_incomplete_beta rem round rsqrt sign sin sinh sqrt square sub
+    tan tanh zeta""".split()  # noqa: SIM905
+)
+_CONVERSIONS = frozenset(
+    {"convert_element_type", "copy", "name", "reduce_precision", "stage", "stop_gradient"}
+)
+_MOVES = frozenset(
+    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier
+    pad reshape rev scatter select_n slice split squeeze stack tile transpose
+    unstack""".split()  # noqa: SIM905
+)
+_REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
+_RUNNING_TOTALS = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
+
+
+class JaxOrigins:
+    """The interpreter's observer that labels non-finite elements."""
+
+    def __init__(self, ledger: Ledger, inputs: Inputs) -> None:
+        self._ledger, self._inputs = ledger, inputs
+        self._held: dict[int, Labels] = {}  # by the id of an array that the user's Python holds
+
+    def labels_of(self, array: Any) -> Labels | None:
+        return self._held.get(id(array))
+
+    def enter(self, array: Any, *, constant: bool) -> Value:
+        if (labels := self.labels_of(array)) is not None or not any(count_non_finite([array])[0]):
+            return Value(array, labels)
+        return Value(array, (self._inputs.constant if constant else self._inputs.operand)(array))
+
+    def leave(self, value: Value) -> None:
+        if value.labels is not None:
+            self._held[id(value.array)] = value.labels
+            weakref.finalize(value.array, self._held.pop, id(value.array), None)
+            self._inputs.remember(value.array, value.labels)
+
+    def operate(self, step: Primitive, operands: list[Value], results: list[Any]) -> list[Value]:
+        finite = [bool(surely_finite(result)) for result in results]
+        if all(finite):
+            return list(map(Value, results))
+        arrays = [operand.array for operand in operands]
+        operation = Operation(
+            step.name,
+            arrays,
+            functools.cache(step.scope.site),
+            backward=step.scope.backward,
+            elementwise=step.name in _ELEMENTWISE or step.name in _CONVERSIONS,
+            moves=step.name in _MOVES or step.name in _CONVERSIONS,
+            index_fault=lambda: jax_indexing.describe_fault(step, arrays),
+        )
+        inherited = _inherited(step, operands, results)
+        return [
+            Value(result, None if is_finite else self._ledger.follow(operation, result, before))
+            for result, is_finite, before in zip(results, finite, inherited, strict=True)
+        ]
+
+
+def _inherited(step: Primitive, operands: list[Value], results: list[Any]) -> Sequence[Any]:
+    name, params = step.name, step.params
+    labels = [operand.labels for operand in operands]
+    if all(some is None for some in labels):
+        return [0] * len(results)
+    if name in _ELEMENTWISE or name in _CONVERSIONS:
+        return [side_by_side(labels)]
+    if name in _MOVES:
+        # A gather may fill in a NaN of its own.
+        label = None if name == "gather" else only_label(labels)
+        return _moved(step, operands) if label is None else [label] * len(results)
+    if name in _REDUCTIONS:
+        return [along(labels[0], params["axes"], keep=False)]
+    if name in _RUNNING_TOTALS:
+        return [along(labels[0], [params["axis"]])]
+    if name == "dot_general":
+        return [_through_product(labels, operands, params["dimension_numbers"])]
+    if name == "scatter-add" and only_label(labels) is None:
+        arrays = _labels_as_floats(operands)
+        merged = jax.lax.scatter_max(*arrays, params["dimension_numbers"], mode=params["mode"])
+        return [np.asarray(merged).astype(np.uint16)]
+    if name == "scatter-add":
+        return [greatest(labels)]
+    return [nearest(labels, np.shape(result)) for result in results]
+
+
+def _moved(step: Primitive, operands: list[Value]) -> list[Labels]:
+    """The operation itself shows where the labels go."""
+    params = step.params | ({"fill_value": 0} if step.name == "gather" else {})
+    results = jax_hooks.bind_unsharded(step.primitive, params, _labels_as_floats(operands))
+    return [np.asarray(result).astype(np.uint16) for result in results]
+
+
+def _labels_as_floats(operands: list[Value]) -> list[Any]:
+    return [
+        np.broadcast_to(np.float32(0 if labels is None else labels), np.shape(array))
+        if is_inexact(array)
+        else array
+        for array, labels in operands
+    ]
+
+
+def _through_product(labels: list[Labels | None], operands: list[Value], numbers: Any) -> Any:
+    """The result's axes are the batch axes, then the left operand's free ones, then the right's."""
+    ranks = [np.ndim(operand.array) for operand in operands]
+    free = [
+        [axis for axis in range(rank) if axis not in (*summed, *batch)]
+        for rank, summed, batch in zip(ranks, *numbers, strict=True)
+    ]
+    sides = []
+    for side, (summed, batch) in enumerate(zip(*numbers, strict=True)):
+        if (reduced := along(labels[side], summed)) is not None:
+            ordered = reduced.transpose(*batch, *free[side], *summed)
+            batch_shape = ordered.shape[: len(batch)]
+            own = ordered.shape[len(batch) : len(batch) + len(free[side])]
+            other = (1,) * len(free[1 - side])
+            sides.append(ordered.reshape(batch_shape + (other + own if side else own + other)))
+    return side_by_side(sides)

@@ -1,0 +1,116 @@
+"""Watches the compiled calls of healthy JAX steps, for bad indices and for recompilation."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from errdiag._failure import Location
+from errdiag._scan.steps import jax_hooks as hooks
+from errdiag._scan.steps.jax_probe import Extremes, Probe
+from errdiag._scan.steps.recompiles import Recompiles
+from errdiag._scan.steps.sites import Site, current_frames
+from errdiag._stacks import display_path, is_user_file
+from errdiag._text import one_line
+
+_EAGER_LOOPS = ("scan", "while", "cond")
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """An index was out of range. It may yet be masked."""
+
+    site: Site
+    below: int
+    above: int
+
+
+class JaxWatch:
+    def __init__(self, recompiles: Recompiles, caveats: dict[str, str]) -> None:
+        self._recompiles, self._caveats = recompiles, caveats
+        self._probes: weakref.WeakKeyDictionary[Any, Probe | None] = weakref.WeakKeyDictionary()
+        self._executables: dict[Location, list[weakref.ref[Any]]] = {}
+        self._pending: list[tuple[Probe, Extremes, list[Location]]] = []
+        self._thread: int | None = None  # the step's, while it runs and we are not at work in it
+        hooks.observe_compiled_calls(hooks.CallObserver(self._before, self._after))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._pending = []
+        self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._thread = None
+
+    def suspicions(self) -> list[Suspicion]:
+        """Those of the last step."""
+        return [
+            Suspicion(Site.of([*probe.places[number].frames(), *frames]), -int(below), int(above))
+            for probe, extremes, frames in self._pending
+            for number, (below, above) in jax.device_get(extremes).items()
+            if below or above
+        ]
+
+    def _before(self, call: hooks.CompiledCall) -> bool:
+        try:
+            if call.jaxpr not in self._probes:
+                needed = Probe.is_needed(call.jaxpr)
+                self._probes[call.jaxpr] = Probe(call.jaxpr) if needed else None
+            if (probe := self._probes[call.jaxpr]) and self._thread == threading.get_ident():
+                self._probe(probe, call)
+        except Exception as error:
+            self._probes[call.jaxpr] = None
+            reason = f"{type(error).__name__}: {one_line(str(error)):.100}"
+            self._caveats[call.name] = f"Indices out of range in {call.name} ({reason})."
+        return self._probes[call.jaxpr] is not None
+
+    def _probe(self, probe: Probe, call: hooks.CompiledCall) -> None:
+        if any(isinstance(o, jax.Array) and o.is_deleted() for o in call.operands):
+            return  # the call is about to fail, in JAX's own words
+        thread, self._thread = self._thread, None
+        try:
+            extremes = probe(call.operands)
+        finally:
+            self._thread = thread
+        frames = current_frames()
+        self._pending.append((probe, extremes, frames))
+        while probe.unchecked:
+            if line := Site.of([*probe.unchecked.pop().frames(), *frames]).line:
+                where = f"{display_path(line[0])}:{line[1]}"
+                self._caveats[where] = (
+                    f"The range of the indices that the model computes at {where}."
+                )
+        if not extremes:
+            self._probes[call.jaxpr] = None
+
+    def _after(self, call: hooks.CompiledCall, executable: Any) -> None:
+        if self._thread != threading.get_ident():
+            return
+        try:
+            if (function := _function_of(call)) is None:
+                return
+            known = self._executables.setdefault(function, [])
+            if not any(seen() is executable for seen in known):
+                known[:] = [seen for seen in known if seen()] + [weakref.ref(executable)]
+                self._recompiles.compiled(function, call.signature())
+        except Exception as error:
+            self._caveats["recompile"] = f"Recompilation ({type(error).__name__}: {error})."
+
+
+def _function_of(call: hooks.CompiledCall) -> Location | None:
+    """JAX's own functions are compiled for every shape, and that is no fault of the user's."""
+    definition = call.definition()
+    if definition and is_user_file(definition.file):
+        return definition
+    is_jax = definition and definition.file.startswith(jax.__path__[0])
+    if is_jax and call.name not in _EAGER_LOOPS:
+        return None
+    caller = next(iter(Site.of(current_frames()).stack), definition)
+    return caller and Location(caller.file, caller.line, call.name)

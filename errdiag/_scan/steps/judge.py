@@ -1,0 +1,95 @@
+"""Decides from a step's results alone whether it made a non-finite value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from errdiag._scan.schema import is_exempt
+from errdiag._scan.steps.arrays import NonFinite, count_non_finite, size_of, to_float
+from errdiag._scan.steps.objects import Leaf
+from errdiag._scan.steps.provenance import Origin
+
+Role = Literal["loss", "state", "metric"]
+Key = tuple[Role, str]
+
+# torch's GradScaler, Flax's DynamicScale, jmp and hand-written ones; optax.apply_if_finite.
+_OVERFLOW_GUARDS = ("scale", "notfinite_count")
+_ABOUT_GRADIENTS = re.compile(r"grad|norm|scaled", re.I)
+
+
+class Spoiled(NamedTuple):
+    role: Role
+    path: str
+    found: NonFinite
+
+    @property
+    def key(self) -> Key:
+        return self.role, self.path
+
+
+def by_key(loss: Leaf | None, metrics: Sequence[Leaf], state: Sequence[Leaf]) -> dict[Key, object]:
+    """Every result of a step, in the order in which they are best explained."""
+    results: dict[Key, object] = {("loss", loss.path): loss.value} if loss else {}
+    others: list[tuple[Role, Leaf]] = [("state", leaf) for leaf in state]
+    others += [("metric", leaf) for leaf in metrics if leaf is not loss]
+    for role, (path, value) in others:
+        while (role, path) in results:  # {"a.b": x, "a": {"b": y}}
+            path += "'"
+        results[role, path] = value
+    return results
+
+
+class Judge:
+    """A state may hold infinities on purpose, as a mask or a best loss: only new ones count."""
+
+    def __init__(self, exempt: Sequence[str], state: Sequence[Leaf]) -> None:
+        self._exempt = exempt
+        self._deliberate: set[Key] = set()
+        self._counts: dict[Key, NonFinite] = {}
+        self._guards: dict[Key, float] = {}
+        self._last_counts, self._last_guards = self._counts, self._guards
+        self.spoiled(by_key(None, (), state))
+        self.accept()
+
+    def spoiled(self, results: dict[Key, object]) -> list[Spoiled]:
+        self._counts = dict(zip(results, count_non_finite(list(results.values())), strict=True))
+        self._guards = {
+            key: to_float(value)
+            for key, value in results.items()
+            if key[1].endswith(_OVERFLOW_GUARDS) and size_of(value) == 1
+        }
+        found = [
+            Spoiled(*key, count)
+            for key, count in self._counts.items()
+            if any(count) and self._is_new(key, count)
+        ]
+        return [] if self._is_a_skipped_update(found) else found
+
+    def accept(self) -> None:
+        """The results that were last judged are the new measure of what is old."""
+        self._last_counts, self._last_guards = self._counts, self._guards
+
+    def excuse(self, spoiled: Spoiled, origin: Origin) -> bool:
+        """Whether the step only handed on a constant infinity, or what its state already held."""
+        if spoiled.role == "loss" or not origin.is_given:
+            return False
+        if spoiled.found.nans:
+            return origin.source == "state" and not origin.computed
+        if origin.computed and spoiled.key in self._last_counts:
+            return False  # such as a maximum over nothing but masked elements
+        self._deliberate.add(spoiled.key)
+        return True
+
+    def _is_new(self, key: Key, count: NonFinite) -> bool:
+        if key in self._deliberate:
+            count = count._replace(infinities=0)
+        is_more = count.exceeds(self._last_counts.get(key, NonFinite()))
+        return is_more and not is_exempt(key[1], self._exempt)
+
+    def _is_a_skipped_update(self, found: list[Spoiled]) -> bool:
+        """Loss scaling overflows by design, and the reported norm of the gradient with it."""
+        return self._guards != self._last_guards and all(
+            one.role == "metric" and _ABOUT_GRADIENTS.search(one.path) for one in found
+        )

@@ -1,0 +1,54 @@
+"""Describes what a step raised."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from errdiag._capture import failure_from_exception
+from errdiag._classify import is_break_request
+from errdiag._failure import Failure, Location
+from errdiag._scan.steps.replay import spoiled_variables
+from errdiag._stacks import choose_locations, is_user_file
+
+_ABOUT_NON_FINITE = re.compile(
+    r"(?<![a-z])(?:nans?|infs?|infinity|infinite(?! loop)|(?:non|not)[- _]?finite)(?![a-z])", re.I
+)
+# After one of these, every later call of the device fails in the same way.
+_STICKY = re.compile(
+    r"device-side assert|illegal (?:memory access|instruction)|misaligned address"
+    r"|unspecified launch failure|uncorrectable (?:ECC|NVLink)|launch timed out"
+    r"|CUDA_ERROR_(?:ASSERT|ILLEGAL_\w+|LAUNCH_\w+|MISALIGNED_ADDRESS|ECC_UNCORRECTABLE)"
+    r"|CUBLAS_STATUS_EXECUTION_FAILED|CUDNN_STATUS_EXECUTION_FAILED",
+    re.I,
+)
+
+
+def describe_error(error: BaseException, depth: int, step: Location | None) -> Failure:
+    """A device reports its errors late, outside the user's frames: `step` then stands in."""
+    rule = "break-request" if is_break_request(error) else "exception"
+    failure = failure_from_exception(error, depth, rule)
+    if step and not any(is_user_file(at.file) for at in failure.locations):
+        failure = dataclasses.replace(failure, locations=choose_locations([step], 1))
+    if rule == "break-request" and (
+        mentions_non_finite(failure) or _saw_a_bad_loss(error, failure)
+    ):
+        hint = "The run stopped because of a NaN or an infinity, and would in training too."
+        return dataclasses.replace(failure, severity="error", hint=hint)
+    return failure
+
+
+def mentions_non_finite(failure: Failure) -> bool:
+    return _ABOUT_NON_FINITE.search(_all_text(failure)) is not None
+
+
+def poisons_the_process(failure: Failure) -> bool:
+    return _STICKY.search(_all_text(failure)) is not None
+
+
+def _saw_a_bad_loss(error: BaseException, failure: Failure) -> bool:
+    return not poisons_the_process(failure) and bool(spoiled_variables(error, only_the_loss=True))
+
+
+def _all_text(failure: Failure) -> str:
+    return f"{failure.message}\n{failure.cause.message if failure.cause else ''}"

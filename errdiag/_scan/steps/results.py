@@ -1,0 +1,132 @@
+"""What a train step takes and returns: checking the form, and finding the loss."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from errdiag._scan.steps.arrays import kind_of, size_of, type_text
+from errdiag._scan.steps.objects import Leaf, leaves_of
+from errdiag.errors import ConfigError
+
+_FORMS = (
+    "Write train_step(state, batch) that returns (state, loss or metrics), beside init_state(); "
+    "or train_step(batch) that returns the loss or metrics."
+)
+_MORE_ARGUMENTS = "Keep anything else that it needs, such as a PRNG key, in the state."
+_NO_TRAINING_LOSS = re.compile(
+    r"(?<![a-z])(?:scale|best|weight|min|max|eval|val|ema)(?![a-z])", re.I
+)
+
+
+def check_signatures(step: Callable[..., Any], init: Callable[[], Any] | None) -> None:
+    if init is not None and not _accepts(init, 0):
+        raise ConfigError(
+            f"{_call_text(init)} cannot be called without arguments",
+            hint="Give its arguments defaults, or wrap it in a function that takes none.",
+        )
+    if _accepts(step, 1 if init is None else 2):
+        return
+    if init is None and _accepts(step, 2):
+        raise ConfigError(
+            f"{_call_text(step)} takes a state, but there is no init_state() to make one",
+            hint="Add a function init_state() that returns the first state, or name yours "
+            "with --init NAME.",
+        )
+    if init is not None and _accepts(step, 1):
+        raise ConfigError(
+            f"{_call_text(step)} takes no state, so what {_call_text(init)} returns has no use",
+            hint=_FORMS,
+        )
+    raise ConfigError(
+        f"{_call_text(step)} cannot be called with a batch, or with a state and a batch",
+        hint=f"{_FORMS} {_MORE_ARGUMENTS}",
+    )
+
+
+def split_result(result: Any, old_state: Any) -> tuple[Any, Any]:
+    """The new state and the metrics."""
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ConfigError(
+            f"the step returned {_form_text(result)}, not a pair (state, loss or metrics)",
+            hint=_FORMS,
+        )
+    state, metrics = result
+    if _outline(state) != _outline(old_state) and old_state is not None:
+        if _outline(metrics) == _outline(old_state):
+            raise ConfigError(
+                "the step returned its state second", hint="Return (state, loss or metrics)."
+            )
+        if _outline(result, deep=True) == _outline(old_state, deep=True):
+            raise ConfigError("the step returned its state alone, with no loss", hint=_FORMS)
+    return state, metrics
+
+
+def metrics_of(metrics: Any) -> list[Leaf]:
+    """A number by itself is called `loss`."""
+    if isinstance(metrics, int) and not isinstance(metrics, bool):
+        metrics = float(metrics)
+    return [
+        Leaf(f"metrics{path}" if path.startswith("[") else path or "loss", value)
+        for path, value in leaves_of(metrics)
+    ]
+
+
+def find_loss(metrics: Sequence[Leaf]) -> Leaf | None:
+    """The one named loss, or else one whose name says so, or else the first single number."""
+
+    def preference(leaf: Leaf) -> int:
+        name = leaf.path.lower()
+        if is_named_loss(name):
+            return 0 if re.search(r"(?:^|[./]|total_|train_)loss$", name) else 1
+        return 2 if size_of(leaf.value) == 1 else 3
+
+    loss = min((leaf for leaf in metrics if size_of(leaf.value)), key=preference, default=None)
+    return loss if loss and preference(loss) < 3 else None
+
+
+def is_named_loss(path: str) -> bool:
+    return "loss" in path.lower() and not _NO_TRAINING_LOSS.search(path)
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to read
+        pass
+    return True
+
+
+def _call_text(function: Any) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        return f"{name}({', '.join(inspect.signature(function).parameters)})"
+    except (TypeError, ValueError):
+        return str(name)
+
+
+def _outline(value: Any, *, deep: bool = False) -> Any:
+    """Enough of a value's form to tell a state from a loss."""
+    if isinstance(value, tuple | list):
+        return [_outline(member) for member in value] if deep else len(value)
+    if isinstance(value, dict):
+        return set(value)
+    return (
+        tuple(getattr(value, "shape", ())) if kind_of(value) or _is_number(value) else type(value)
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _form_text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"one {type_text(value)}"

@@ -1,0 +1,201 @@
+"""Keeps the last good state: an occasional copy on the host, and the batches since that copy."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from errdiag._scan.steps.arrays import kind_of, surely_finite
+from errdiag._scan.steps.objects import Leaf, Walk
+from errdiag._scan.steps.roots import Root, find_roots
+from errdiag._scan.steps.snapshot import RandomState, Snapshot
+from errdiag._text import byte_size
+
+Advance = Callable[[Any, Any], Any]  # from a state and a batch to the next state
+
+COPY_EVERY_STEP_BELOW = 1 << 20  # bytes, where each array counts for some more than it has
+_BYTES_PER_ARRAY = 1 << 14
+_STEP_TIME_PER_COPY_TIME = 30
+_KEPT_BATCH_BYTES = 256 << 20
+_LONGEST_ACCUMULATION = 64  # steps
+_LARGEST_SHARED_ARRAY = 64 << 20
+
+
+class Surroundings:
+    """The random generators, and the variables that hold no array, such as counters.
+
+    A step that is run again sees them as they were. They are not rolled back after a failure:
+    the dataset may share them, and a count of steps should go on.
+    """
+
+    def __init__(self, roots: list[Root], left_out: set[int]) -> None:
+        self._roots = roots
+        self._values = Snapshot([root.get() for root in roots], left_out)
+        self._random = RandomState()
+
+    def restore(self) -> None:
+        for root, value in zip(self._roots, self._values.restore({}), strict=True):
+            root.set(value)
+        self._random.restore()
+
+
+@dataclass
+class _Step:
+    batch: Snapshot  # a step may change or donate its batch, and a loader may reuse its buffers
+    surroundings: Surroundings
+    seconds: float = 0.0
+
+
+class Timeline:
+    """Call `begin` before each step, and `accept` after one that passed."""
+
+    def __init__(self, step: Any, state: Any, dataset: Any, advance: Advance) -> None:
+        self.state = state
+        self.caveats: list[str] = []
+        self._advance = advance
+        self._roots = find_roots(step, state)
+        self._plain_roots = self._roots
+        self._left_out = {id(dataset)}
+        self._copy: Snapshot | None = None
+        self._copy_seconds = 0.0
+        self._since: list[_Step] = []
+        self._backlog_bytes = 0
+        self.backlog_seconds = 0.0  # what it takes to get from the copy to the last good state
+        self._current: _Step | None = None  # the step under way, or the one that failed
+        self._was_rewound = False
+        self._leave_out_large_arrays()
+
+    def leaves(self) -> list[Leaf]:
+        """The numbers of the state, and of each variable that holds an array."""
+        return self._walk().leaves
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self._plain_roots, self._left_out)
+
+    def begin(self, batch: Any) -> None:
+        """Roll back if the last step failed."""
+        if self._current is not None:
+            now = self.surroundings()
+            self.rewind()
+            now.restore()
+        elif self._is_copy_due():
+            self._take_copy()
+        self._current = _Step(Snapshot([batch]), self.surroundings())
+        self._was_rewound = False
+
+    def accept(self, seconds: float) -> None:
+        """If a replay has cleared the step, it runs once more as written, for its state."""
+        assert self._current is not None
+        if self._was_rewound:
+            batch = self.rewind()
+            self.state = self._advance(self.state, batch)
+        self._since.append(self._current)
+        self._backlog_bytes += self._current.batch.nbytes + _BYTES_PER_ARRAY
+        self.backlog_seconds += seconds
+        self._current = None
+
+    def rewind(self) -> Any:
+        """Go back to just before the current step, and return its batch."""
+        assert self._current is not None
+        batches = self.rewind_to_copy()
+        if self._since:
+            try:
+                for _ in self._since:
+                    self.state = self._advance(self.state, next(batches))
+            except Exception as error:
+                self._lose_backlog(error)
+                return self.rewind()
+            if not self.has_spoiled_gradient():
+                self._take_copy()
+        self._current.surroundings.restore()
+        return self._current.batch.copy()[0]
+
+    def rewind_to_copy(self) -> Iterator[Any]:
+        """Go back to the copy. Iterate the result for each batch since, the current one too."""
+        assert self._copy is not None and self._current is not None
+        self._was_rewound = True
+        holders = self._walk().holders
+        self.state, *values = self._copy.restore(holders)
+        for root, value in zip(self._roots, values, strict=True):
+            root.set(value)
+        return map(_batch_in_its_surroundings, [*self._since, self._current])
+
+    def gradients(self) -> list[Leaf]:
+        tensors = (leaf for leaf in self.leaves() if kind_of(leaf.value) == "torch")
+        return [
+            Leaf(f"{path}.grad", tensor.grad)
+            for path, tensor in tensors
+            if tensor.is_leaf and tensor.grad is not None
+        ]
+
+    def has_spoiled_gradient(self) -> bool:
+        return not all(surely_finite(leaf.value) for leaf in self.gradients())
+
+    def _walk(self) -> Walk:
+        walk = Walk(self._left_out)
+        walk.visit(self.state, "state")
+        self._plain_roots = []
+        for root in self._roots:
+            start, mentions = len(walk.leaves), walk.mentions
+            walk.visit(root.get(), root.name)
+            if walk.mentions == mentions:
+                self._plain_roots.append(root)
+                del walk.leaves[start:]
+        return walk
+
+    def _is_copy_due(self) -> bool:
+        if self._copy is None:
+            return True
+        weight = self._copy.nbytes + self._copy.arrays * _BYTES_PER_ARRAY
+        due = (
+            weight < COPY_EVERY_STEP_BELOW
+            or self.backlog_seconds > _STEP_TIME_PER_COPY_TIME * self._copy_seconds
+            or self._backlog_bytes > max(weight, _KEPT_BATCH_BYTES)
+        )
+        # A NaN that waits in an accumulating gradient can only be traced from before it was made.
+        return due and (
+            len(self._since) >= _LONGEST_ACCUMULATION or not self.has_spoiled_gradient()
+        )
+
+    def _take_copy(self) -> None:
+        self._copy = None  # never two at once
+        started = time.perf_counter()
+        self._copy = Snapshot([self.state, *(root.get() for root in self._roots)], self._left_out)
+        self._copy_seconds = time.perf_counter() - started
+        self._forget_backlog()
+
+    def _forget_backlog(self) -> None:
+        self._since, self._backlog_bytes, self.backlog_seconds = [], 0, 0.0
+
+    def _lose_backlog(self, error: Exception) -> None:
+        self._forget_backlog()
+        self.caveats.append(
+            f"The exact state after a failure: a step that had passed raised "
+            f"{type(error).__name__} when it was run again, so the scan went on from an older one."
+        )
+
+    def _leave_out_large_arrays(self) -> None:
+        """A large NumPy array or plain tensor beside the step is taken for data that it reads."""
+        walk = Walk(self._left_out)
+        walk.visit(self.state, "state")
+        start = len(walk.leaves)
+        for root in self._roots:
+            walk.visit(root.get(), root.name)
+        names = {root.name for root in self._roots}
+        for path, array in walk.leaves[start:]:
+            is_bare = path in names and kind_of(array) == "torch" and not array.requires_grad
+            if (is_bare or isinstance(array, np.ndarray)) and array.nbytes > _LARGEST_SHARED_ARRAY:
+                self._left_out.add(id(array))
+                self.caveats.append(
+                    f"Changes to {path} ({byte_size(array.nbytes)}), which was taken for data. "
+                    "If the step trains it, return it from init_state()."
+                )
+
+
+def _batch_in_its_surroundings(step: _Step) -> Any:
+    step.surroundings.restore()
+    return step.batch.copy()[0]
