@@ -1,0 +1,1 @@
+"""Reads tensor data: checksums, NaN and overflow, and zeroed holes."""

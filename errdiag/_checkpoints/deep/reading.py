@@ -1,0 +1,157 @@
+"""Runs one task, a batch of jobs, in a thread or on a Ray node."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from errdiag._checkpoints.deep.holes import is_suspect
+from errdiag._checkpoints.deep.jobs import Job
+from errdiag._checkpoints.deep.values import Tally, count_non_finite
+from errdiag._checkpoints.deep.zeros import PAGE, SECTOR, ZeroRun, zero_runs
+from errdiag._checkpoints.faults import Damage, OverLimit
+from errdiag._checkpoints.storage import BLOCK, Reader
+from errdiag._checkpoints.tensors import Span, Tensor
+
+Task = Sequence[Job]
+
+_RUNS_PER_SPAN = 16  # that are kept, in one task, of those that start off a page
+_buffers = threading.local()
+
+
+@dataclass
+class Result:
+    """Plain facts. They are judged once all are in, as a tensor or a hole may span tasks."""
+
+    errors: list[tuple[str, Exception]] = field(default_factory=list)
+    tallies: dict[Tensor, Tally] = field(default_factory=dict)
+    zero_runs: dict[str, list[ZeroRun]] = field(default_factory=dict)
+    spans: dict[str, list[Span]] = field(default_factory=dict)  # that were searched for zeros
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def count(self, tensor: Tensor, tally: Tally) -> None:
+        if self.tallies.setdefault(tensor, tally) is not tally:
+            self.tallies[tensor].add(tally)
+
+    def merge(self, other: Result) -> None:
+        self.errors += other.errors
+        self.digests |= other.digests
+        for tensor, tally in other.tallies.items():
+            self.count(tensor, tally)
+        for path, runs in other.zero_runs.items():
+            self.zero_runs.setdefault(path, []).extend(runs)
+        for path, spans in other.spans.items():
+            self.spans.setdefault(path, []).extend(spans)
+
+
+class Reading:
+    """What a job reads through. `on_read` is told of every block, and raises to stop the job."""
+
+    def __init__(self, reader: Reader, result: Result, on_read: Callable[[int], None]) -> None:
+        self.result = result
+        self.read = reader.read
+        self.on_read = on_read
+        self._reader = reader
+        self._path = reader.file.path
+        self._runs: list[ZeroRun] = []
+        self._kept: Counter[int] = Counter()
+
+    def blocks(self, offset: int, length: int) -> Iterator[memoryview]:
+        for block in self._reader.blocks(offset, length):
+            self.on_read(len(block))
+            yield block
+
+    def report(self, damage: Damage) -> None:
+        """For a fault after which the job can go on."""
+        self.result.errors.append((self._path, damage))
+
+    def scan_raw(self, span: Span, offset: int, length: int) -> None:
+        if offset == span.offset:
+            self.result.spans.setdefault(self._path, []).append(span)
+        for block in self.blocks(offset, length):
+            self.scan_values(block, span, offset - span.offset)
+            for start, stop in zero_runs(block):
+                self._add_run(ZeroRun(offset + start, offset + stop, span, span))
+            offset += len(block)
+
+    def scan_values(self, block: memoryview, span: Span, position: int) -> None:
+        if tally := count_non_finite(block, span, position, self._path):
+            self.result.count(span.tensor, tally)
+
+    def scan_stream(self, blocks: Iterable[memoryview], spans: Iterable[Span]) -> int:
+        """Check decoded bytes, in which `spans` may overlap. Returns how many there were."""
+        waiting = sorted(spans, key=lambda span: -span.offset)
+        active: list[Span] = []
+        start = 0
+        for block in blocks:
+            stop = start + len(block)
+            while waiting and waiting[-1].offset < stop:
+                active.append(waiting.pop())
+            for span in active:
+                first = max(span.offset, start)
+                whole = (min(span.stop, stop) - first) // span.item * span.item
+                self.scan_values(block[first - start :][:whole], span, first - span.offset)
+            active = [span for span in active if span.stop > stop]
+            start = stop
+        return start
+
+    def close(self) -> None:
+        if self._runs:
+            self.result.zero_runs.setdefault(self._path, []).extend(self._runs)
+
+    def _add_run(self, run: ZeroRun) -> None:
+        runs = self._runs
+        if runs and runs[-1].stop == run.start:
+            runs[-1] = runs[-1]._replace(stop=run.stop, last=run.last)
+            return
+        # The one before has ended. The first is kept in any case: an earlier task may lead into it.
+        if len(runs) > 1 and not self._is_worth_keeping(runs[-1]):
+            runs.pop()
+        runs.append(run)
+
+    def _is_worth_keeping(self, run: ZeroRun) -> bool:
+        if run.stop - run.start < SECTOR:
+            return False
+        self._kept[run.first.offset] += 1
+        seen = self._kept[run.first.offset]
+        if seen <= 2:  # enough to show that the tensor is sparse
+            return True
+        return is_suspect(run) and (seen <= _RUNS_PER_SPAN or (run.start + 8) % PAGE <= 8)
+
+
+def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) -> Result:
+    result = Result()
+    if not hasattr(_buffers, "block"):
+        _buffers.block = _aligned_buffer()
+    for _, group in groupby(task, key=lambda job: job.file.location):
+        jobs = list(group)
+        file = jobs[0].file
+        try:
+            reader = Reader(file, _buffers.block, max(job.offset + job.length for job in jobs))
+            try:
+                _run_jobs(jobs, Reading(reader, result, on_read))
+            finally:
+                reader.close()
+        except (OSError, OverLimit) as error:
+            result.errors.append((file.path, error))
+    return result
+
+
+def _run_jobs(jobs: list[Job], reading: Reading) -> None:
+    for job in jobs:
+        try:
+            job.run(reading)
+        except Damage as damage:
+            reading.report(damage.with_traceback(None))
+    reading.close()
+
+
+def _aligned_buffer() -> memoryview:
+    """The kernel copies, and NumPy compares, fastest from the start of a page."""
+    space = np.empty(BLOCK + PAGE, np.uint8)
+    return space[-space.ctypes.data % PAGE :][:BLOCK].data

@@ -1,0 +1,120 @@
+"""torch.save: a zip of a pickle and its storages, or the legacy run of five pickles and data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from errdiag._checkpoints import imposters
+from errdiag._checkpoints.contents import Contents, Foreign
+from errdiag._checkpoints.deep.jobs import Job, raw_jobs
+from errdiag._checkpoints.faults import Damage, Fault, cut_short
+from errdiag._checkpoints.formats import torch_zip
+from errdiag._checkpoints.formats.torch_tensors import (
+    View,
+    find_views,
+    spans_by_storage,
+    storage_of,
+)
+from errdiag._checkpoints.pickles import Unpickled, unpickle
+from errdiag._checkpoints.storage import Entry
+from errdiag._checkpoints.window import Window
+from errdiag._text import counted
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_PROTOCOL = 1001
+_RUNS_CODE = re.compile(
+    r"(os|posix|nt)\.(system|popen|exec\w+|spawn\w+)|(subprocess|runpy|pty|socket)\.\w+"
+    r"|(builtins|__builtin__)\.(eval|exec|compile|__import__)"
+)
+_NUMPY_CAVEAT = "the values of NumPy arrays inside pickles"
+
+
+def read(file: Entry) -> Contents:
+    """`data` is the unpickled object."""
+    head = file.read(0, 32)
+    if head.startswith(torch_zip.MAGIC):
+        return _read_zip(file)
+    if _LEGACY_MAGIC.to_bytes(10, "little") in head:
+        return _read_legacy(file)
+    if other := imposters.other_format(head):
+        raise Foreign(f"is {other}, not a torch.save file")
+    if len(head) < 15 and (torch_zip.MAGIC.startswith(head) or head.startswith(b"\x80\x02\x8a")):
+        raise Damage("truncated", f"has only {counted(file.size, 'byte')}")
+    if re.match(rb'(?s).{4}\0{4}\{"', head):
+        raise Foreign("is safetensors, not a torch.save file")
+    if re.match(rb"\x80[\x02-\x05]", head) and _is_one_pickle(file):
+        raise Foreign("is a plain pickle, which torch.load rejects")
+    raise Damage("corrupt", "is neither a zip nor a legacy torch.save file")
+
+
+def pickle_faults(path: str, pickle: Unpickled) -> Iterator[Fault]:
+    if names := sorted(filter(_RUNS_CODE.fullmatch, pickle.names)):
+        yield Fault("unsafe-pickle", path, f"has a pickle that names {', '.join(names[:5])}")
+
+
+def _read_zip(file: Entry) -> Contents:
+    archive = torch_zip.open_archive(file.read, 0, file.size, file.path)
+    has_checksums = bool(archive.records["data.pkl"].crc)
+    return Contents(
+        "torch.save" if has_checksums else "torch.save without CRC-32",
+        [view.tensor for view in archive.views],
+        lambda: torch_zip.record_jobs(file, archive, archive.views),
+        has_checksums,
+        list(_faults(file, archive.pickle, archive.views)),
+        [_NUMPY_CAVEAT] if archive.pickle.skipped else [],
+        archive.pickle.value,
+    )
+
+
+def _read_legacy(file: Entry) -> Contents:
+    window = Window(file.read, 0, file.size)
+    magic, protocol, _, pickle, keys = (unpickle(window, file.size) for _ in range(5))
+    storages = {found.key: found for found in map(storage_of, pickle.references) if found}
+    has_keys = isinstance(keys.value, list) and all(isinstance(key, str) for key in keys.value)
+    if (magic.value, protocol.value) != (_LEGACY_MAGIC, _LEGACY_PROTOCOL):
+        raise Damage("corrupt", "does not start as a legacy torch.save file must")
+    if not has_keys or set(keys.value) != set(storages):
+        raise Damage("corrupt", "lists other storages than its pickle uses")
+    views = find_views(pickle.value, file.path)
+    starts, position = {}, window.tell()
+    for key in keys.value:
+        starts[key] = position + 8  # after its count of elements
+        position = starts[key] + storages[key].size
+    if position > file.size:
+        raise cut_short(file.size, position)
+    if any(view.storage and view.storage.size > storages[view.storage.key].size for view in views):
+        raise Damage("corrupt", "gives one storage two sizes")
+    for key, start in starts.items():
+        if int.from_bytes(file.read(start - 8, 8), "little") != storages[key].elements:
+            raise Damage("corrupt", f"has a wrong count of elements at offset {start - 8:,}")
+    faults = list(_faults(file, pickle, views))
+    if position < file.size:
+        text = f"has {counted(file.size - position, 'byte')} after its end, which torch ignores"
+        faults.append(Fault("leftover", file.path, text))
+
+    def jobs() -> Iterator[Job]:
+        spans = spans_by_storage(views)
+        for key, start in starts.items():
+            for span in spans.get(key, ()):
+                yield from raw_jobs(file, span._replace(offset=start + span.offset))
+
+    tensors, caveats = [view.tensor for view in views], [_NUMPY_CAVEAT] if pickle.skipped else []
+    return Contents("legacy torch.save", tensors, jobs, False, faults, caveats, pickle.value)
+
+
+def _is_one_pickle(file: Entry) -> bool:
+    window = Window(file.read, 0, file.size)
+    try:
+        unpickle(window, file.size)
+    except Damage:
+        return False
+    return window.tell() == file.size
+
+
+def _faults(file: Entry, pickle: Unpickled, views: list[View]) -> Iterator[Fault]:
+    yield from pickle_faults(file.path, pickle)
+    if meta := [view.tensor.name for view in views if view.storage is None]:
+        text = f"has {counted(len(meta), 'tensor')} from the meta device, such as {meta[0]}"
+        hint = "These have a shape and no values. If they are weights, load them before saving."
+        yield Fault("empty-weights", file.path, text, meta[0], "warning", hint=hint)

@@ -1,0 +1,301 @@
+"""Reads a pickle as data. Nothing that it names is imported or called.
+
+Python's own unpickler is no use even with `find_class` replaced: a few bytes can make it allocate
+gigabytes for its memo, or overflow the C stack while it hashes a nested key.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from errdiag._checkpoints.faults import ITEM_LIMIT, PICKLE_LIMIT, Damage, OverLimit
+
+_LONGEST_VALUE = 1 << 20  # longer strings are the data of NumPy arrays, and are skipped
+_LONGEST_LINE = 4096
+_LARGEST_KEY = 1 << 60  # beyond this, integers can be chosen so that their hashes collide
+
+
+class Stream(Protocol):
+    def read(self, count: int, /) -> bytes: ...
+    def seek(self, offset: int, /) -> int: ...
+    def tell(self) -> int: ...
+
+
+class Global:
+    """A class, function or constant that the pickle names, such as `torch.float32`."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Instance:
+    """What calling the global `kind` would have made, and what was then put into it."""
+
+    __slots__ = ("args", "entries", "items", "kind", "state")
+
+    def __init__(self, kind: str, args: Any = ()) -> None:
+        self.kind = kind
+        self.args: tuple[Any, ...] = args if isinstance(args, tuple) else (args,)
+        self.state: Any = None
+        self.items: list[Any] | None = None
+        self.entries: dict[Any, Any] | None = None
+
+
+class Unpickled(NamedTuple):
+    value: Any
+    names: set[str]  # of every global
+    references: list[Instance]  # the persistent ids, as `args`
+    skipped: int  # bytes of long strings
+
+
+def unpickle(stream: Stream, size: int) -> Unpickled:
+    """The next pickle in `stream`, whose bytes end at the offset `size`."""
+    machine = _Machine(stream, size)
+    try:
+        return Unpickled(machine.run(), machine.names, machine.references, machine.skipped)
+    except (LookupError, TypeError, ValueError, AttributeError, struct.error):
+        if stream.tell() >= size:
+            raise _cut() from None
+        raise Damage("corrupt", f"has a broken pickle, near its byte {stream.tell():,}") from None
+
+
+def require_small(size: int) -> None:
+    if size > PICKLE_LIMIT:
+        raise OverLimit("has a pickle", PICKLE_LIMIT, "byte")
+
+
+def fields_of(value: Any) -> dict[Any, Any]:
+    """The keys of a dict or the attributes of an object. Anything else has none."""
+    if isinstance(value, Instance):
+        value = value.entries or value.state
+        if isinstance(value, tuple) and len(value) == 2:  # a __dict__, and __slots__
+            return {k: v for part in value if isinstance(part, dict) for k, v in part.items()}
+    return value if isinstance(value, dict) else {}
+
+
+def _cut() -> Damage:
+    return Damage("truncated", "is cut short in the middle of a pickle")
+
+
+def _key(value: Any) -> Any:
+    """Containers are kept by identity, as hashing one may take for ever."""
+    kind = type(value)
+    if kind in (tuple, list, dict) or (kind is int and abs(value) > _LARGEST_KEY):
+        return Instance("key", value)
+    return value
+
+
+def _call(function: Any, args: Any) -> Any:
+    if not isinstance(function, Global | Instance) or not isinstance(args, tuple):
+        raise TypeError
+    name = function.name if isinstance(function, Global) else "call"
+    if name == "collections.OrderedDict" and not args:
+        return {}
+    if name == "torch.Size" and len(args) == 1 and isinstance(args[0], tuple):
+        return args[0]
+    return Instance(name, args)
+
+
+class _Machine:
+    def __init__(self, stream: Stream, size: int) -> None:
+        self.names: set[str] = set()
+        self.references: list[Instance] = []
+        self.skipped = 0
+        self._stream, self._read, self._size = stream, stream.read, size
+        self._stack: list[Any] = []
+        self._outer_stacks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def run(self) -> Any:
+        read, memo = self._read, self._memo
+        for _ in range(ITEM_LIMIT):
+            code = read(1)
+            # Half of all opcodes are these, and a call for each would double the time.
+            if code == b"\x94":
+                memo[len(memo)] = self._stack[-1]
+            elif code == b"h":
+                self._stack.append(memo[read(1)[0]])
+            elif code == b"K":
+                self._stack.append(read(1)[0])
+            elif code == b".":
+                return self._stack.pop()
+            elif push := _PUSHES.get(code):
+                value = push(self)  # before the stack is chosen: popping a mark changes it
+                self._stack.append(value)
+            else:
+                _ACTIONS[code](self)
+        raise OverLimit("has a pickle", ITEM_LIMIT, "opcode")
+
+    def number(self, layout: str) -> Any:
+        return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
+
+    def data(self, layout: str) -> bytes:
+        length = self.number(layout)
+        if length < 0:
+            raise ValueError
+        if length > _LONGEST_VALUE:
+            if (stop := self._stream.tell() + length) > self._size:
+                raise _cut()
+            self._stream.seek(stop)
+            self.skipped += length
+            return b""
+        data = self._read(length)
+        if len(data) < length:
+            raise _cut()
+        return data
+
+    def text(self, layout: str) -> str:
+        return self.data(layout).decode("utf-8", "surrogatepass")
+
+    def line(self) -> str:
+        line = bytearray()
+        while (byte := self._read(1)) != b"\n":
+            if not byte or len(line) > _LONGEST_LINE:
+                raise ValueError
+            line += byte
+        return line.decode()
+
+    def pop(self) -> Any:
+        return self._stack.pop()
+
+    def pop_some(self, count: int) -> tuple[Any, ...]:
+        if len(self._stack) < count:
+            raise IndexError
+        values = tuple(self._stack[-count:])
+        del self._stack[-count:]
+        return values
+
+    def mark(self) -> None:
+        self._outer_stacks.append(self._stack)
+        self._stack = []
+
+    def pop_mark(self) -> list[Any]:
+        values, self._stack = self._stack, self._outer_stacks.pop()
+        return values
+
+    def discard(self) -> None:
+        self.pop() if self._stack else self.pop_mark()
+
+    def top(self) -> Any:
+        return self._stack[-1]
+
+    def remember(self, slot: int) -> None:
+        self._memo[_key(slot)] = self._stack[-1]
+
+    def recall(self, slot: int) -> Any:
+        return self._memo[slot]
+
+    def named(self, module: Any, name: Any) -> Global:
+        if not isinstance(module, str) or not isinstance(name, str):
+            raise TypeError
+        found = Global(f"{module[:_LONGEST_LINE]}.{name[:_LONGEST_LINE]}")
+        self.names.add(found.name)
+        return found
+
+    def reference(self, persistent_id: Any) -> Instance:
+        self.references.append(Instance("persistent id", persistent_id))
+        return self.references[-1]
+
+    def from_marked_class(self) -> Any:
+        function, *args = self.pop_mark()
+        return _call(function, tuple(args))
+
+    def extend(self, values: Any) -> None:
+        target = self._stack[-1]
+        if isinstance(target, Instance):
+            target = target.items = target.items or []
+        target.extend(values)
+
+    def update(self, values: Any) -> None:
+        target = self._stack[-1]
+        if isinstance(target, Instance):
+            target = target.entries = target.entries or {}
+        target.update(zip(map(_key, values[::2]), values[1::2], strict=True))
+
+    def new_dict(self) -> Any:
+        values = self.pop_mark()
+        return dict(zip(map(_key, values[::2]), values[1::2], strict=True))
+
+    def build(self) -> None:
+        state, target = self._stack.pop(), self._stack[-1]
+        if isinstance(target, Instance):
+            target.state = state
+        elif not isinstance(target, dict):  # an OrderedDict's attributes hold no tensors
+            raise TypeError
+
+    def protocol(self) -> None:
+        if self.number("B") > 5:
+            raise ValueError
+
+
+# The opcodes that push a value, and the others. `pickletools` documents them all.
+_PUSHES: dict[bytes, Callable[[_Machine], Any]] = {
+    b"N": lambda m: None,
+    b"\x88": lambda m: True,
+    b"\x89": lambda m: False,
+    b"M": lambda m: m.number("<H"),
+    b"J": lambda m: m.number("<i"),
+    b"G": lambda m: m.number(">d"),
+    b"I": lambda m: int(m.line()),
+    b"L": lambda m: int(m.line().rstrip("L")),
+    b"F": lambda m: float(m.line()),
+    b"\x8a": lambda m: int.from_bytes(m.data("B"), "little", signed=True),
+    b"\x8b": lambda m: Instance("int", m.data("<i")),
+    b"S": lambda m: m.line()[1:-1],
+    b"V": lambda m: m.line(),
+    b"U": lambda m: m.data("B").decode("latin-1"),
+    b"T": lambda m: m.data("<i").decode("latin-1"),
+    b"\x8c": lambda m: m.text("B"),
+    b"X": lambda m: m.text("<I"),
+    b"\x8d": lambda m: m.text("<Q"),
+    b"C": lambda m: m.data("B"),
+    b"B": lambda m: m.data("<I"),
+    b"\x8e": lambda m: m.data("<Q"),
+    b"\x96": lambda m: m.data("<Q"),
+    b")": lambda m: (),
+    b"\x85": lambda m: (m.pop(),),
+    b"\x86": lambda m: m.pop_some(2),
+    b"\x87": lambda m: m.pop_some(3),
+    b"t": lambda m: tuple(m.pop_mark()),
+    b"]": lambda m: [],
+    b"l": _Machine.pop_mark,
+    b"\x8f": lambda m: [],  # a set, whose members need no hashing this way
+    b"\x91": _Machine.pop_mark,
+    b"}": lambda m: {},
+    b"d": _Machine.new_dict,
+    b"2": _Machine.top,
+    b"j": lambda m: m.recall(m.number("<I")),
+    b"g": lambda m: m.recall(int(m.line())),
+    b"c": lambda m: m.named(m.line(), m.line()),
+    b"\x93": lambda m: m.named(*m.pop_some(2)),
+    b"\x82": lambda m: m.named("extension", str(m.number("B"))),
+    b"\x83": lambda m: m.named("extension", str(m.number("<H"))),
+    b"\x84": lambda m: m.named("extension", str(m.number("<i"))),
+    b"R": lambda m: _call(*m.pop_some(2)),
+    b"\x81": lambda m: _call(*m.pop_some(2)),
+    b"\x92": lambda m: _call(*m.pop_some(3)[:2]),
+    b"i": lambda m: _call(m.named(m.line(), m.line()), tuple(m.pop_mark())),
+    b"o": _Machine.from_marked_class,
+    b"Q": lambda m: m.reference(m.pop()),
+    b"P": lambda m: m.reference(m.line()),
+}
+_ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
+    b"\x80": _Machine.protocol,
+    b"\x95": lambda m: m.number("<Q"),  # the length of a frame
+    b"(": _Machine.mark,
+    b"0": _Machine.discard,
+    b"1": _Machine.pop_mark,
+    b"q": lambda m: m.remember(m.number("B")),
+    b"r": lambda m: m.remember(m.number("<I")),
+    b"p": lambda m: m.remember(int(m.line())),
+    b"a": lambda m: m.extend([m.pop()]),
+    b"e": lambda m: m.extend(m.pop_mark()),
+    b"\x90": lambda m: m.extend(m.pop_mark()),
+    b"s": lambda m: m.update(m.pop_some(2)),
+    b"u": lambda m: m.update(m.pop_mark()),
+    b"b": _Machine.build,
+}

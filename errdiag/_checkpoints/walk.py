@@ -1,0 +1,88 @@
+"""Hands every folder and file of a checkpoint to the format that it belongs to."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from errdiag._checkpoints.contents import check_gathered, format_by_name, read_files
+from errdiag._checkpoints.formats import folder_checks
+from errdiag._checkpoints.inspection import Inspection
+from errdiag._checkpoints.runs import TEMPORARY, Run, find_runs
+from errdiag._checkpoints.storage import Entry
+
+_DEEPEST = 32
+_NEVER_WEIGHTS = re.compile(
+    r"(?i).*\.(cfg|csv|gif|html|ini|ipynb|jinja|jpe?g|jsonl?|lock|log|md|mp[34]|out|err|pdf|png|py"
+    r"|pyc|rst|sh|sha256|svg|toml|tsv|txt|wav|webp|xml|ya?ml)|.*tfevents.*|(spiece|tokenizer)\.model"
+)
+_NEVER_CHECKPOINTS = re.compile(r"\..*|__pycache__|__MACOSX|wandb|site-packages|node_modules")
+
+
+def inspect(inspection: Inspection, *, with_runs: bool) -> list[Run]:
+    """Fills `inspection`. With `with_runs`, it leaves out the steps of runs, and returns those."""
+    root = inspection.root
+    runs: list[Run] = []
+    if re.fullmatch(TEMPORARY, root.name):
+        inspection.fail("uncommitted", root.path, "is the temporary name of an unfinished save")
+    elif root.is_folder:
+        _walk(root, inspection, runs if with_runs else None, set(), 0)
+    else:
+        _check_files([root], inspection)
+    return runs
+
+
+def is_hidden(entry: Entry) -> bool:
+    """Whether it is the clutter of another tool."""
+    pattern = _NEVER_CHECKPOINTS if entry.is_folder else re.compile(r"\._.*|\.DS_Store")
+    return pattern.fullmatch(entry.name) is not None
+
+
+def _walk(
+    folder: Entry, inspection: Inspection, runs: list[Run] | None, seen: set[str], depth: int
+) -> None:
+    real = _real(folder)
+    if real in seen:
+        return
+    seen.add(real)
+    if depth > _DEEPEST:
+        inspection.caveats[f"folders more than {_DEEPEST} levels down"] = None
+        return
+    with inspection.blaming(folder.path):
+        inspection.claim(filter(is_hidden, folder.children.values()))
+        for check in folder_checks(entry.name for entry in inspection.unclaimed(folder)):
+            with inspection.blaming(folder.path):
+                check(folder, inspection)
+        if runs is not None:
+            for run in find_runs(folder, inspection):
+                runs.append(run)
+                inspection.claim(step.entry for step in run.steps)
+                seen.update(_real(step.entry) for step in run.steps)
+        for entry in inspection.unclaimed(folder, TEMPORARY):
+            inspection.claim([entry])
+            text = "is what an unfinished save or download left"
+            inspection.fail("uncommitted", entry.path, text, severity="warning")
+        rest = [entry for entry in inspection.unclaimed(folder) if _real(entry) not in seen]
+        _check_files([entry for entry in rest if _may_hold_tensors(entry)], inspection)
+        for entry in sorted(rest, key=lambda entry: entry.link is not None):
+            if entry.is_folder:
+                _walk(entry, inspection, runs, seen, depth + 1)
+
+
+def _real(entry: Entry) -> str:
+    """A link such as `latest` or `best` is not checked a second time."""
+    return entry.location if entry.is_remote else os.path.realpath(entry.location)
+
+
+def _may_hold_tensors(entry: Entry) -> bool:
+    if entry.is_folder or _NEVER_WEIGHTS.fullmatch(entry.name):
+        return False
+    is_named_so = format_by_name(entry.name) or format_by_name(entry.name, likely=True)
+    return bool(is_named_so) or (entry.kind == "file" and entry.size > 0)
+
+
+def _check_files(files: list[Entry], inspection: Inspection) -> None:
+    for file, contents in read_files(inspection, files):
+        inspection.tensors += contents.tensors
+        if "rank" not in file.name:  # one rank's share of a weight may well be empty
+            check_gathered(inspection, file.path, contents.tensors, sure=False)
