@@ -55,7 +55,7 @@ def _parse(text: str) -> dict[str, Any]:
 def _check_version(data: dict[str, Any], name: str) -> None:
     if "schema_version" not in data:
         raise _NotAReport("it is SARIF" if "runs" in data else "it has no schema_version")
-    version = str(data["schema_version"])
+    version = str(data["schema_version"]).removesuffix(".0")
     if not version.isdecimal() or len(version) > 9 or int(version) < 1:
         raise _NotAReport(f"its schema_version is {version[:40]!r}")
     if int(version) > SCHEMA_VERSION:
