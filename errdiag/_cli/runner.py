@@ -34,7 +34,7 @@ def run_check(
     output = Output(results_on_stdout=results_on_stdout)
     monitor = Monitor()
     try:
-        output.choose(flags.format, flags.reports or [])
+        output.choose(flags.format, flags.reports or [], [*targets, *filter(None, [flags.config])])
         config = configure(_with_gate_flags(load_config(flags.config), flags))
         gate = Gate(config.gate, command)
         monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)

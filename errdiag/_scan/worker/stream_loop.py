@@ -36,9 +36,9 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
         if index in selection:
             examiner.touched.clear()
             _examine(index, item, error, examiner)
-            for group in (
-                examiner.touched if error is None or not loader_worker_death(error) else ()
-            ):
+            if spy and error is not None and loader_worker_death(error):
+                samples += spy.take_all()  # the workers run ahead, and unsent batches die with them
+            for group in examiner.touched:
                 group.sample_indices.update(IndexSet(samples))
             done.append(index)
         contents.add(index, item)
@@ -72,7 +72,7 @@ def _examine(index: int, item: Any, error: BaseException | None, examiner: Exami
             examiner.add_exception(raised, index, sample=item)
     elif death := loader_worker_death(error):
         hint = "Scan the loader's dataset itself, as file.py:LOADER.dataset, to learn the sample."
-        examiner.add(Failure("crash", death, hint=hint), index)
+        examiner.add(Failure("crash", f"at or just after this batch, {death}", hint=hint), index)
     else:
         examiner.add_exception(error, index)
 

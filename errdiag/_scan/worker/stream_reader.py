@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import time
 from collections.abc import Iterable, Iterator
@@ -10,9 +11,10 @@ from typing import Any
 from errdiag._capture import live_frames, message_of
 from errdiag._failure import Failure
 from errdiag._scan.protocol import POSITION
+from errdiag._scan.worker.discovery import has_base
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
-from errdiag._scan.worker.torch_workers import loader_worker_death
+from errdiag._scan.worker.torch_workers import confine_child_watch, loader_worker_death
 
 # An iterator that raises without advancing would never end, and looks like a run of bad items.
 _STUCK_REPEATS, _STUCK_SLOWLY_REPEATS, _STUCK_SLOWLY_SECONDS = 10_000, 100, 60.0
@@ -72,10 +74,13 @@ class StreamReader:
 
     def _start(self) -> Iterator[Any]:
         """Starting a DataLoader's workers loads the dataset again, which is not timed."""
-        if not hasattr(self._dataset, "num_workers"):
+        if not has_base(self._dataset, "torch", "DataLoader"):
             return iter(self._dataset)
-        with self._session.untimed():
-            return iter(self._dataset)
+        workers = getattr(self._dataset, "num_workers", 0)
+        with self._session.untimed() if workers else contextlib.nullcontext():
+            iterator = iter(self._dataset)
+        confine_child_watch()
+        return iterator
 
     def _end(self, index: int, last_error: BaseException | None) -> None:
         """Straight after an error, the end means death, unless that was the last item."""

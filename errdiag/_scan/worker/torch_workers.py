@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import signal
 import sys
+import traceback
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from errdiag._scan.worker.discovery import has_base
@@ -71,6 +74,10 @@ class SamplerSpy:
             self._pending.append(indices)
             yield indices
 
+    def take_all(self) -> list[int]:
+        """Those of every batch that the loader's workers have been asked for."""
+        return [index for _ in range(len(self._pending)) for index in self.take()]
+
     def take(self) -> list[int]:
         """The dataset indices of the oldest batch not yet taken."""
         if not self._pending or not self._in_order:
@@ -81,6 +88,23 @@ class SamplerSpy:
         except (TypeError, ValueError):  # a sampler may yield keys of any kind
             return []
         return [index for index in indices if index >= 0]
+
+
+def confine_child_watch() -> None:
+    """torch raises a worker's death from a signal handler, wherever this process happens to be.
+
+    Let it do so only inside the loader, which otherwise notices for itself at its next wait.
+    """
+    handler = signal.getsignal(signal.SIGCHLD)
+    if not callable(handler):
+        return
+
+    def inside_the_loader(number: int, frame: FrameType | None) -> None:
+        files = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
+        if any(file.endswith("dataloader.py") for file in files):
+            handler(number, frame)
+
+    signal.signal(signal.SIGCHLD, inside_the_loader)
 
 
 def loader_worker_death(error: BaseException) -> str | None:
