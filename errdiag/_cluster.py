@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -32,6 +31,10 @@ def connected(address: str) -> Iterator[Any]:
             stack.enter_context(private_cluster())
         ray = _import_ray()
         if not ray.is_initialized():  # a caller's own connection is used, and left open
+            # Ray prints the cluster's events to standard output, which is the report's.
+            stack.enter_context(
+                contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w")))
+            )
             stack.callback(ray.shutdown)
             _initialize(ray, address)
         yield ray
@@ -101,8 +104,7 @@ def _initialize(ray: Any, address: str) -> None:
         options["runtime_env"] = {"py_modules": [os.path.dirname(os.path.abspath(__file__))]}
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            ray.init(address, **options)
+        ray.init(address, **options)
     except Exception as error:
         message = f"cannot connect to Ray at {address}: {last_line(error)}"
         raise ConfigError(message, hint=_ADDRESS_HINT) from None

@@ -161,5 +161,8 @@ def _environment(job: Job) -> dict[str, str]:
         # By default each process that touches JAX reserves three quarters of a GPU's memory.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        # glibc would hand each image's buffers back to the kernel, and fault them in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     }
     return {**defaults, **os.environ, SCANNING_VARIABLE: "1"}
