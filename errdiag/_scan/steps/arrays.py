@@ -105,13 +105,13 @@ def surely_finite(value: Any) -> Any:
 
 
 def type_text(value: Any) -> str:
-    """`float32[8, 4]`."""
+    """`float32[8,4]`."""
     dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-    return f"{dtype}{list(getattr(value, 'shape', ()))}".removesuffix("[]")
+    return f"{dtype}[{','.join(map(str, getattr(value, 'shape', ())))}]".removesuffix("[]")
 
 
 def describe(value: Any) -> str:
-    """`float32[8, 4] from -1.5 to 3, with 2 NaN`."""
+    """`float32[8,4] from -1.5 to 3 with 2 NaN`."""
     host = widened(to_host(value))
     if host.size == 1:
         return f"{type_text(value)} {number_text(host.item())}"

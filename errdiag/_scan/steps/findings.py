@@ -14,10 +14,10 @@ from errdiag._scan.steps.sites import Site
 from errdiag._stacks import choose_locations
 from errdiag._text import counted, encodable
 
-_LISTED = 6
+_LISTED = 8
 _PASSES = {
     "forward": " in the forward pass",
-    "backward": " in the gradient of this line",
+    "backward": " on the way to the gradient",
     "update": " in the update",
 }
 
@@ -94,6 +94,8 @@ class Findings:
         context: dict[str, Any] = {}
         if origin.source in ("operation", "numpy"):
             context["operation"] = origin.example or origin.name
+        if origin.step is not None:
+            context["born_in_step"] = origin.step
         if origin.operands:
             context["operands"] = list(origin.operands)
         context |= self._inside(origin.site)
@@ -101,7 +103,8 @@ class Findings:
             context["infinity_from"] = encodable(given.name)
         elif given and (where := self.locations(given.site)):
             context["infinity_from"] = str(where[0])
-        if turned := self.locations(origin.turned_at):
+        turned = self.locations(origin.turned_at)
+        if turned and turned[:1] != self.locations(origin.site)[:1]:
             context["became_nan_at"] = str(turned[0])
         return context
 
@@ -136,6 +139,8 @@ def _cause(origin: Origin, phase: str | None) -> str:
         return f"{origin.example}, and was filled with NaN"
     if origin.source == "constant":
         return f"this line uses {value} that is a constant"
+    if phase == "backward" and not origin.given_at:
+        return f"the gradient of this line is {'NaN' if origin.is_nan else 'infinite'}"
     made = "turned a deliberate infinity into NaN" if origin.given_at else f"made {value}"
     return f"{origin.name} {made}{_PASSES.get(phase or '', '')}"
 

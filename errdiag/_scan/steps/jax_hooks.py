@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from errdiag._failure import Location
+from errdiag._scan.steps.arrays import type_text
 from errdiag._scan.steps.sites import Site
 
 Equation = Any
@@ -366,10 +367,9 @@ def observe_compiled_calls(observer: CallObserver) -> None:
 
 
 def _type_text(aval: Any, operand: Any) -> str:
-    text = f"{aval.dtype}{list(aval.shape)}".removesuffix("[]") if hasattr(aval, "shape") else ""
     spec = getattr(getattr(operand, "sharding", None), "spec", None)
     weak = "weakly typed " if getattr(aval, "weak_type", False) else ""
-    return f"{weak}{text}" + (f" sharded as {spec}" if spec else "")
+    return f"{weak}{type_text(aval)}" + (f" sharded as {spec}" if spec else "")
 
 
 def _static_arguments() -> dict[str, str]:

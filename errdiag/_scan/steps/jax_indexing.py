@@ -68,7 +68,7 @@ def starts_of(step: Primitive, shapes: Sequence[Any], indices: Sequence[Any]) ->
 
 
 def describe_fault(step: Primitive, operands: Sequence[Any]) -> str | None:
-    """`index 32 is out of range for axis 0 of float32[32, 4] (1 of 20 indices)`."""
+    """`index 32 is out of range for axis 0 of float32[32,4] (1 of 20 indices)`."""
     for starts in _concrete_starts(step, operands) if step.name in INDEXING else ():
         if (outside := np.asarray(starts.outside())).any():
             length = operands[0].shape[starts.axis]

@@ -108,7 +108,7 @@ class Interpreter:
         fixed, carried, scanned = operands[: scan.fixed], operands[scan.fixed : end], operands[end:]
         rows: list[list[Value]] = []
         for at in reversed(range(scan.length)) if scan.reverse else range(scan.length):
-            slices = [rearranged(lambda a, at=at: a[at, ...], value) for value in scanned]  # type: ignore[misc]
+            slices = [rearranged(lambda a, at=at: a[at, ...], value) for value in scanned]
             results = yield from self._run(scan.body, [*fixed, *carried, *slices], scope)
             carried = results[: scan.carried]
             rows.append(results[scan.carried :])

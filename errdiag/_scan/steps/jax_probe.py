@@ -103,6 +103,8 @@ class Probe:
             return _Results(operands, {})
         if any(operand is None for operand in operands) or _is_left_out(equation):
             return _Results([], extremes)
+        if name == "psum_invariant":  # it needs the checks that the probe's shard_map turns off
+            return _Results(list(jax.lax.psum(operands, equation.params["axes"])), {})
         return _Results(hooks.bind_as_written(equation, operands), extremes)
 
     def _check(self, equation: Any, operands: Known, scope: Scope) -> Extremes:
@@ -199,10 +201,12 @@ def _is_silent(equation: Any, scope: Scope) -> bool:
 
 
 def _is_left_out(equation: Any) -> bool:
-    name = equation.primitive.name
+    name: str = equation.primitive.name
     if name in _PRODUCTS:
-        return max(math.prod(atom.aval.shape) for atom in equation.invars) > _LARGEST_OPERAND
-    return name not in COLLECTIVES and (bool(equation.effects) or name.endswith("callback"))
+        return any(math.prod(atom.aval.shape) > _LARGEST_OPERAND for atom in equation.invars)
+    if name in COLLECTIVES:
+        return name.startswith(("all_gather_", "unreduced_"))
+    return bool(equation.effects) or name.endswith("callback")
 
 
 def _merged(extremes: Extremes, more: Extremes) -> Extremes:

@@ -43,6 +43,7 @@ class Origin:
     turned_at: Site | None = None  # where the infinity that was made here became NaN
     computed: bool = False  # it has since been through arithmetic
     through_backward: bool = False
+    step: int | None = None  # if several steps were replayed
 
     @property
     def is_given(self) -> bool:
@@ -62,6 +63,7 @@ class Operation:
 
 class Ledger:
     def __init__(self) -> None:
+        self.step: int | None = None
         self._origins: list[Origin] = []
         self._numbers: dict[Origin, int] = {}
 
@@ -132,6 +134,8 @@ class Ledger:
         )
 
     def _label(self, origin: Origin, nan: bool) -> int:
+        if origin.step is None:
+            origin = dataclasses.replace(origin, step=self.step)
         number = self._numbers.setdefault(origin, len(self._origins))
         if number == len(self._origins):
             if number == _MOST_ORIGINS:

@@ -38,7 +38,7 @@ class Replay:
     def origins(self, keys: Sequence[Key]) -> dict[Key, Origin]:
         """Where the non-finite values in these results come from, as far as that was found."""
         with self._failing_cleanly():
-            found = self._trace([self._timeline.rewind()], keys)
+            found = self._trace([(None, self._timeline.rewind())], keys)
             if any(o.source == "state" and o.name.endswith(".grad") for o in found.values()):
                 # An earlier step left it in an accumulating gradient.
                 found |= self._trace(self._timeline.rewind_to_copy(), keys)
@@ -48,9 +48,9 @@ class Replay:
         """For a step that raises on seeing a NaN: where the one among its variables comes from."""
         with self._failing_cleanly():
             batch = self._timeline.rewind()
-            tracers = _Tracers(self._timeline, batch, self._events, self._check_time)
+            tracers = _Tracers(self._timeline, self._events, self._check_time)
             try:
-                with tracers.active():
+                with tracers.active(batch):
                     self._run(batch)
             except error_type as error:
                 return next(filter(None, map(tracers.origin, spoiled_variables(error))), None)
@@ -75,17 +75,14 @@ class Replay:
                 raise ReplayStopped("the step's results differ from one run to the next")
         return harmful
 
-    def _trace(self, batches: Iterable[Any], keys: Sequence[Key]) -> dict[Key, Origin]:
-        tracers = None
+    def _trace(
+        self, steps: Iterable[tuple[int | None, Any]], keys: Sequence[Key]
+    ) -> dict[Key, Origin]:
+        tracers = _Tracers(self._timeline, self._events, self._check_time)
         results: dict[Key, object] = {}
-        for batch in batches:
-            if tracers is None:
-                tracers = _Tracers(self._timeline, batch, self._events, self._check_time)
-            else:
-                tracers.inputs.add_batch(leaves_of(batch))
-            with tracers.active():
+        for index, batch in steps:
+            with tracers.active(batch, index):
                 results = self._run(batch)
-        assert tracers is not None
         values = {key: results[key] for key in keys if key in results}
         if not any(map(any, count_non_finite(list(values.values())))):
             raise ReplayStopped(
@@ -117,28 +114,29 @@ class _Tracers:
     """One for each framework that the user's code has imported, with a ledger in common."""
 
     def __init__(
-        self, timeline: Timeline, batch: Any, events: NumPyEvents, check_time: Callable[[], None]
+        self, timeline: Timeline, events: NumPyEvents, check_time: Callable[[], None]
     ) -> None:
         self._ledger = Ledger()
         state = timeline.leaves() + timeline.gradients()
-        self.inputs = Inputs(self._ledger, state, events)
-        self.inputs.add_batch(leaves_of(batch))
+        self._inputs = Inputs(self._ledger, state, events)
         self._origins: dict[str | None, Any] = {}
         self._contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         if "jax" in sys.modules:
             from errdiag._scan.steps.jax_interpreter import Interpreter
             from errdiag._scan.steps.jax_origins import JaxOrigins
 
-            self._origins["jax"] = JaxOrigins(self._ledger, self.inputs)
+            self._origins["jax"] = JaxOrigins(self._ledger, self._inputs)
             self._contexts.append(Interpreter(self._origins["jax"], check_time).active)
         if "torch" in sys.modules:
             from errdiag._scan.steps.torch_origins import TorchOrigins
 
-            self._origins["torch"] = TorchOrigins(self._ledger, self.inputs, check_time)
+            self._origins["torch"] = TorchOrigins(self._ledger, self._inputs, check_time)
             self._contexts.append(self._origins["torch"].active)
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, batch: Any, index: int | None = None) -> Iterator[None]:
+        self._ledger.step = index
+        self._inputs.add_batch(leaves_of(batch))
         with contextlib.ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context())
@@ -148,7 +146,7 @@ class _Tracers:
         tracer = self._origins.get(kind_of(value))
         labels = tracer.labels_of(value) if tracer else None
         if labels is None and any(count_non_finite([value])[0]):
-            labels = self.inputs.result(value)
+            labels = self._inputs.result(value)
         return None if labels is None else self._ledger.origin(labels)
 
 

@@ -66,7 +66,7 @@ class StepRunner:
     def run(self, index: int, batch: object) -> StepOutcome:
         """The state of a failed step is left for a debugger to see, until the next one starts."""
         with self._untimed():
-            self._timeline.begin(batch)
+            self._timeline.begin(index, batch)
         outcome = StepOutcome()
         results = self._attempt(batch, outcome)
         if results is None:

@@ -45,9 +45,9 @@ class Surroundings:
 
 @dataclass
 class _Step:
+    index: int
     batch: Snapshot  # a step may change or donate its batch, and a loader may reuse its buffers
     surroundings: Surroundings
-    seconds: float = 0.0
 
 
 class Timeline:
@@ -76,15 +76,16 @@ class Timeline:
     def surroundings(self) -> Surroundings:
         return Surroundings(self._plain_roots, self._left_out)
 
-    def begin(self, batch: Any) -> None:
+    def begin(self, index: int, batch: Any) -> None:
         """Roll back if the last step failed."""
         if self._current is not None:
             now = self.surroundings()
             self.rewind()
+            self._drop_spoiled_gradients()
             now.restore()
         elif self._is_copy_due():
             self._take_copy()
-        self._current = _Step(Snapshot([batch]), self.surroundings())
+        self._current = _Step(index, Snapshot([batch]), self.surroundings())
         self._was_rewound = False
 
     def accept(self, seconds: float) -> None:
@@ -105,17 +106,17 @@ class Timeline:
         if self._since:
             try:
                 for _ in self._since:
-                    self.state = self._advance(self.state, next(batches))
+                    self.state = self._advance(self.state, next(batches)[1])
             except Exception as error:
                 self._lose_backlog(error)
                 return self.rewind()
-            if not self.has_spoiled_gradient():
+            if not self._spoiled_gradients():
                 self._take_copy()
         self._current.surroundings.restore()
         return self._current.batch.copy()[0]
 
-    def rewind_to_copy(self) -> Iterator[Any]:
-        """Go back to the copy. Iterate the result for each batch since, the current one too."""
+    def rewind_to_copy(self) -> Iterator[tuple[int, Any]]:
+        """Go back to the copy. The result yields each index and batch since, the current too."""
         assert self._copy is not None and self._current is not None
         self._was_rewound = True
         holders = self._walk().holders
@@ -132,8 +133,15 @@ class Timeline:
             if tensor.is_leaf and tensor.grad is not None
         ]
 
-    def has_spoiled_gradient(self) -> bool:
-        return not all(surely_finite(leaf.value) for leaf in self.gradients())
+    def _spoiled_gradients(self) -> list[Any]:
+        return [leaf.value for leaf in self.gradients() if not surely_finite(leaf.value)]
+
+    def _drop_spoiled_gradients(self) -> None:
+        """One that is still accumulating would fail every later update."""
+        if spoiled := self._spoiled_gradients():
+            for gradient in spoiled:
+                gradient.zero_()
+            self._take_copy()
 
     def _walk(self) -> Walk:
         walk = Walk(self._left_out)
@@ -157,9 +165,7 @@ class Timeline:
             or self._backlog_bytes > max(weight, _KEPT_BATCH_BYTES)
         )
         # A NaN that waits in an accumulating gradient can only be traced from before it was made.
-        return due and (
-            len(self._since) >= _LONGEST_ACCUMULATION or not self.has_spoiled_gradient()
-        )
+        return due and (len(self._since) >= _LONGEST_ACCUMULATION or not self._spoiled_gradients())
 
     def _take_copy(self) -> None:
         self._copy = None  # never two at once
@@ -196,6 +202,6 @@ class Timeline:
                 )
 
 
-def _batch_in_its_surroundings(step: _Step) -> Any:
+def _batch_in_its_surroundings(step: _Step) -> tuple[int, Any]:
     step.surroundings.restore()
-    return step.batch.copy()[0]
+    return step.index, step.batch.copy()[0]
