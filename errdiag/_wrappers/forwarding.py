@@ -23,10 +23,14 @@ class Wrapper:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __repr__(self) -> str:
+        """With no address in it: Grain restores a loader only if its source's is unchanged."""
+        return f"{type(self).__name__}({self.dataset!r})"
+
     def __getattr__(self, name: str) -> Any:
-        # A forwarded protocol, such as __getitems__ or __deepcopy__, would bypass the wrapper.
-        # `dataset` is absent while the wrapper is being unpickled.
-        if name.startswith("__") or name in ("dataset", "_recovery"):
+        # A forwarded protocol, such as __deepcopy__ or Grain's _getitems, would bypass the wrapper.
+        # `dataset` and `_recovery` are absent while the wrapper is being unpickled.
+        if name.startswith("__") or name in ("_getitems", "dataset", "_recovery"):
             raise self._no_attribute(name)
         return getattr(self.dataset, name)
 

@@ -127,6 +127,14 @@ def test_a_hugging_face_dataset_keeps_its_columns_and_batches(data):
     assert list(error_handling_dataset(stream)) == [{"x": 0}, {"x": 1}]
 
 
+def test_grain_does_not_bypass_the_wrapper_when_it_batches():
+    grain = pytest.importorskip("grain")
+    wrapped = error_handling_dataset(grain.MapDataset.range(6).map(refuse_three), skip=[4])
+    [batch] = grain.MapDataset.source(wrapped).batch(6)
+    assert set(batch.tolist()) == {0, 1, 2, 5}
+    assert repr(error_handling_dataset(range(3))) == "ErrorHandlingDataset(range(0, 3))"
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_every_worker_and_the_parent_log_each_failure_once(method, tmp_path, data):
     process = run_script(
