@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import os
+import re
+import typing
+from collections.abc import Iterator
 from typing import Any
 
 from errdiag._files import StrPath, read_text
@@ -13,6 +18,9 @@ from errdiag.errors import ConfigError
 _SIZE_LIMIT = 1 << 28
 # `Report` has defaults for most of these, but a report that lacks them must not read as whole.
 _REQUIRED = ("schema_version", "command", "targets", "complete", "checked", "failed", "findings")
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0)?")
+
+_types_of = functools.cache(typing.get_type_hints)
 
 
 def read_report(path: StrPath, what: str) -> Report:
@@ -23,7 +31,8 @@ def read_report(path: StrPath, what: str) -> Report:
         data = _parse(text)
         _check_version(data, name)
         return _validate(data)
-    except _NotAReport as reason:
+    except (_NotAReport, RecursionError) as error:
+        reason = error if isinstance(error, _NotAReport) else "it is nested too deeply"
         raise ConfigError(
             f"{name} is not a JSON report of errdiag: {reason}",
             hint="Write one with --report json=PATH.",
@@ -45,8 +54,6 @@ def _parse(text: str) -> dict[str, Any]:
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise _NotAReport("it is cut short") from None
         raise _NotAReport(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except RecursionError:
-        raise _NotAReport("it is nested too deeply") from None
     except ValueError:
         raise _NotAReport("it holds a number with thousands of digits") from None
     return data
@@ -55,10 +62,8 @@ def _parse(text: str) -> dict[str, Any]:
 def _check_version(data: dict[str, Any], name: str) -> None:
     if "schema_version" not in data:
         raise _NotAReport("it is SARIF" if "runs" in data else "it has no schema_version")
-    version = str(data["schema_version"]).removesuffix(".0")
-    if not version.isdecimal() or len(version) > 9 or int(version) < 1:
-        raise _NotAReport(f"its schema_version is {version[:40]!r}")
-    if int(version) > SCHEMA_VERSION:
+    version = _conform(data["schema_version"], int, ".schema_version")
+    if version > SCHEMA_VERSION:
         raise ConfigError(
             f"{name} has schema version {version}, and this errdiag reads up to {SCHEMA_VERSION}",
             hint="Upgrade errdiag, or write the report again with this release.",
@@ -66,18 +71,36 @@ def _check_version(data: dict[str, Any], name: str) -> None:
 
 
 def _validate(data: dict[str, Any]) -> Report:
-    import pydantic
-
     if missing := [key for key in _REQUIRED if key not in data]:
         raise _NotAReport(f"it has no {missing[0]!r}")
-    try:
-        report = pydantic.TypeAdapter(Report).validate_python(data)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise _NotAReport(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    numbers = [report.checked, report.failed, report.total or 0]
-    for finding in report.findings:
-        numbers += [finding.count, *finding.indices, *(finding.sample_indices or ())]
-    if min(numbers) < 0:
-        raise _NotAReport("it holds a negative count or index")
-    return report
+    return Report.from_dict(_conform(data, Report, ""))
+
+
+def _conform(value: Any, wanted: Any, where: str) -> Any:
+    """`value`, if it is the JSON form of the type `wanted`, less the fields that we do not know."""
+    if wanted is int:  # all of ours are counts and positions
+        if type(value) is int and value >= 0:
+            return value
+        if number := _WHOLE_NUMBER.fullmatch(str(value)):  # as another tool may have saved it
+            return int(number[1])
+    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
+    if type(None) in arguments:
+        return None if value is None else _conform(value, arguments[0], where)
+    if origin is list and isinstance(value, list):
+        return [_conform(item, arguments[0], f"{where}.{n}") for n, item in enumerate(value)]
+    if dataclasses.is_dataclass(wanted) and isinstance(value, dict):
+        return dict(_conforming_fields(value, wanted, where))
+    if origin is typing.Literal and value in arguments:
+        return value
+    if wanted is not int and type(value) is (origin or wanted):
+        return value
+    raise _NotAReport(f"{where[1:]} cannot be {json.dumps(value)[:40]}")
+
+
+def _conforming_fields(data: dict[str, Any], record: Any, where: str) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(record):
+        name = field.name
+        if name in data:
+            yield name, _conform(data[name], _types_of(record)[name], f"{where}.{name}")
+        elif field.default is field.default_factory:  # neither is given
+            raise _NotAReport(f"it has no {where[1:]}.{name}")

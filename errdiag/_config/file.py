@@ -157,7 +157,7 @@ def _number_or_text(text: str) -> float | str:
     """pydantic takes `1e3` for no integer, and `1.000`, which may be a thousand, for one."""
     if re.fullmatch(r"\d{1,3}\.000", text):
         raise ValueError(text)
-    return float(text) if re.fullmatch(r"[\d.]+[eE]\+?\d+", text) else text
+    return float(text) if re.fullmatch(r"[\d.]+[eE]\+?\d+", text) else text.replace("_", "")
 
 
 def _fields(schema: Any) -> dict[str, Any]:

@@ -39,6 +39,10 @@ def test_a_report_reads_back_as_it_was(original, encoding, read):
     assert Report.from_dict(valid(json.loads(text))) == original
 
 
+def test_numbers_that_another_tool_has_respelled_are_read(read):
+    assert read(changed(schema_version=1.0, checked="1000", failed=2.0)) == read(WHOLE)
+
+
 def test_what_a_later_release_adds_is_accepted(read):
     added = finding(rule="new-rule", category="new").to_dict() | {"new": 1}
     added["locations"][0]["column"] = 4
@@ -63,10 +67,10 @@ def test_what_a_later_release_adds_is_accepted(read):
         ('{"schema_version": 1}', "it has no 'command'"),
         ('{"a":' * 100_000, "nested too deeply"),
         (changed(schema_version=2), "has schema version 2"),
-        (changed(schema_version=None), "its schema_version is"),
-        (changed(checked="many"), "checked: "),
+        (changed(schema_version=None), "schema_version cannot be null"),
+        (changed(checked="many"), 'checked cannot be "many"'),
         (changed(findings=[{"rule": "crash"}]), "findings.0.category"),
-        (changed(findings=[finding(indices=[-1]).to_dict()]), "negative"),
+        (changed(findings=[finding(indices=[-1]).to_dict()]), "findings.0.indices.0 cannot be -1"),
         (changed(findings=[finding(severity="fatal").to_dict()]), "findings.0.severity"),
     ],
     ids=lambda value: value[:30],
