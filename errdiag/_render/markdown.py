@@ -22,6 +22,7 @@ _TEXT_LIMIT = 1000
 _SIZE_LIMIT = 1_000_000  # GitHub refuses a summary of more than 1 MiB
 
 _ACTIVE = re.compile(r"[\\`*_\[\]<>&|~#@$]|:\S|www\.", re.I)  # may be markup, a link or an emoji
+_WORD = re.compile(r"`[^`\s][^`]*`\S*|\S+")  # a `quoted command` counts as one
 _BLOCK_MARK = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)])")
 
 
@@ -94,12 +95,14 @@ def _list(items: Iterable[str]) -> str:
 
 def _prose(text: str) -> str:
     """A sentence on one line, with each word that could be markup in a code span."""
-    words = one_line(clip(text, _TEXT_LIMIT)).split()
+    words = _WORD.findall(one_line(clip(text, _TEXT_LIMIT)))
     return _BLOCK_MARK.sub(r"\1\\\2", " ".join(map(_word, words)))
 
 
 def _word(word: str) -> str:
     core = word.rstrip(".,;:")
+    if quoted := re.fullmatch("`([^`]+)`", core):
+        return _code(quoted[1]) + word[len(core) :]
     return _code(core) + word[len(core) :] if _ACTIVE.search(core) else word
 
 

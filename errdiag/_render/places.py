@@ -29,12 +29,7 @@ def place_of(finding: Finding, report: Report) -> Place | None:
         return Place(finding.locations[0].file, finding.locations[0].line)
     if finding.evidence:
         return Place(finding.evidence[0].file, finding.evidence[0].line)
-    target = place_of_target(report)
-    if not finding.path:
-        return target
-    if target and report.command == "check-ckpt":
-        return _inside_checkpoint(target, finding.path)
-    return Place(finding.path)
+    return Place(finding.path) if finding.path else place_of_target(report)
 
 
 def place_of_target(report: Report) -> Place | None:
@@ -53,15 +48,3 @@ def in_repository(place: Place) -> Place:
         if path.split(os.sep)[0] != os.pardir:
             return Place(path, place.line)
     return place
-
-
-def _inside_checkpoint(target: Place, path: str) -> Place:
-    """A checkpoint's findings name their files from its folder."""
-    folder = target.file.rstrip("/")
-    if Place(path).is_url or os.path.isabs(path) or f"{path}/".startswith(f"{folder}/"):
-        return Place(path)
-    if path in (".", os.path.basename(folder)):
-        return target
-    if os.path.isfile(folder):
-        folder = os.path.dirname(folder)
-    return Place(os.path.join(folder, path))

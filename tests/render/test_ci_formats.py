@@ -157,10 +157,7 @@ def test_paths_are_given_from_the_root_of_the_checkout(tmp_path, monkeypatch):
     [
         ("scan", "dataset.py:train", {}, "dataset.py"),
         ("logs", "logs", {"evidence": [Evidence("logs/3.out", 7, "")]}, "logs/3.out:7"),
-        ("check-ckpt", "run/", {"path": "step_1/a.bin"}, "run/step_1/a.bin"),
         ("check-ckpt", "run", {"path": "run/a.bin"}, "run/a.bin"),
-        ("check-ckpt", "run/a.bin", {"path": "a.bin"}, "run/a.bin"),
-        ("check-ckpt", "s3://b/run", {"path": "a.bin"}, "s3://b/run/a.bin"),
     ],
 )
 def test_a_finding_with_no_source_line_still_has_a_place(command, target, fields, place):
@@ -173,6 +170,11 @@ def test_markdown_leads_with_the_verdict_and_a_table():
     assert lines[0] == "## FAILED: `errdiag scan data/dataset.py:train`"
     assert "| error | `FileNotFoundError` | 2 samples (0.2%) | `data/dataset.py:12` |" in lines
     assert "### error (tolerated): `FileNotFoundError`" in lines
+
+
+def test_markdown_keeps_a_quoted_command_whole():
+    text = render(report(headline="Run `errdiag scan x.py`, as @me did."), "markdown")
+    assert "Run `errdiag scan x.py`, as `@me` did." in text
 
 
 def test_markdown_fits_a_job_summary_and_keeps_what_fails_the_gate():
