@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Annotated
 
 import typer
@@ -11,24 +12,44 @@ from errdiag._cli.runner import run_check
 from errdiag._config import Config
 from errdiag._monitor import Monitor
 from errdiag._report import Report
-from errdiag.errors import NotImplementedFeatureError
+from errdiag.errors import ConfigError
 
 
 def logs(
-    path: Annotated[str, typer.Argument(metavar="PATH")],
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE_OR_DIR...",
+            help="The logs of one job, plain or compressed. - or none is standard input.",
+            show_default=False,
+        ),
+    ] = None,
+    follow: Annotated[
+        bool,
+        typer.Option("--follow", "-f", help="Keep reading as the logs grow, until Ctrl-C."),
+    ] = False,
     config: options.ConfigFile = None,
     format_name: options.Format = "table",
     reports: options.Reports = None,
     quiet: options.Quiet = False,
-    max_failures: options.MaxFailures = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
     baseline: options.Baseline = None,
 ) -> int:
+    """Group the failures in a job's logs, and name the root cause.
+
+    Example: errdiag logs slurm-1234.out
+    """
+    targets = paths or ["-"]
+
     def check(settings: Config, monitor: Monitor) -> Report:
-        raise NotImplementedFeatureError("logs is not implemented")
+        from errdiag._logs import check_logs
+
+        if not paths and (sys.stdin is None or sys.stdin.isatty()):
+            raise ConfigError("no log was named", hint="Name files or folders, or pipe a log in.")
+        return check_logs(targets, settings, monitor, follow=follow)
 
     flags = options.SharedFlags(
-        config, format_name, reports, quiet, max_failures, fail_on, ignore, baseline
+        config, format_name, reports, quiet, None, fail_on, ignore, baseline
     )
-    return run_check("logs", [path], flags, check).exit_code
+    return run_check("logs", targets, flags, check).exit_code

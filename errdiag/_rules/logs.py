@@ -2,4 +2,33 @@
 
 from errdiag._rules.rule import Rule
 
-RULES: tuple[Rule, ...] = ()
+RULES = (
+    Rule(
+        "system-fault",
+        "error",
+        "runtime",
+        "A driver, library or kernel reported a known fault, with no Python traceback.",
+        "Read the lines around the evidence; the finding's own hint says what to do.",
+    ),
+    Rule(
+        "peer-failure",
+        "error",
+        "network",
+        "A rank gave up on another that vanished or never answered, with no Python traceback.",
+        "This rank is a victim. Fix the root cause, or look for the rank that is not listed.",
+    ),
+    Rule(
+        "job-stopped",
+        "error",
+        "preempted",
+        "The job was ended from outside: a time limit, a preemption, a cancellation or a signal.",
+        "Resume from the newest good checkpoint; errdiag check-ckpt on the run folder names it.",
+    ),
+    Rule(
+        "logged-error",
+        "error",
+        "runtime",
+        "The log ends at a fatal message that has no traceback.",
+        "Read the lines around the evidence. Logging the traceback too would give the source line.",
+    ),
+)

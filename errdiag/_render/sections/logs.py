@@ -9,4 +9,5 @@ from errdiag._report import Report
 
 
 def sections(report: Report) -> Iterator[Section]:
-    yield from ()
+    if doubts := report.details.get("logs", {}).get("doubts"):
+        yield Section("The root cause is uncertain", lines=doubts)

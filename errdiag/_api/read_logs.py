@@ -1,0 +1,57 @@
+"""`errdiag.read_logs`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+
+from errdiag._api import ConfigSource, resolve_config
+from errdiag._config import override
+from errdiag._failure import Severity
+from errdiag._files import StrPath
+from errdiag._gate import Gate
+from errdiag._logs import check_logs
+from errdiag._monitor import Monitor
+from errdiag._report import Report
+from errdiag.errors import RunError
+
+
+def read_logs(
+    paths: StrPath | Iterable[StrPath],
+    *,
+    fail_on: Severity | None = None,
+    ignore: Sequence[str] = (),
+    baseline: StrPath | None = None,
+    config: ConfigSource = None,
+) -> Report:
+    """Group the failures in the logs of one job and name the root cause, as `errdiag logs` does.
+
+    Args:
+        paths: A log file or a folder of them, or several. `-` is standard input.
+        fail_on: With "warning", a failure that the job survived fails the report too.
+        ignore: Rule ids and fingerprints to tolerate.
+        baseline: A JSON report; only what is new since then fails.
+        config: The path of a config file, or an `ErrorHandlingConfig`. No file is read otherwise.
+
+    Returns:
+        The report. Its `headline` says what happened in one sentence, and the root cause, if the
+        logs single one out, is `findings[0]`.
+
+    Raises:
+        errdiag.errors.ErrdiagError: If the logs are missing, empty, binary or unreadable.
+    """
+    settings = resolve_config(config)
+    gate_config = override(
+        settings.gate,
+        fail_on=fail_on,
+        ignore=[*settings.gate.ignore, *([ignore] if isinstance(ignore, str) else ignore)],
+        baseline=None if baseline is None else os.fspath(baseline),
+    )
+    gate = Gate(gate_config, "logs")
+    targets = [paths] if isinstance(paths, str | os.PathLike) else paths
+    settings = dataclasses.replace(settings, gate=gate_config)
+    report = check_logs([os.fsdecode(path) for path in targets], settings, Monitor())
+    if report.error:
+        raise RunError(report.error.message, hint=report.error.hint)
+    return gate.apply(report)

@@ -1,0 +1,91 @@
+"""The sentence that leads the report: who failed first, of what, where, and what to do next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from errdiag._logs.advice import as_advice
+from errdiag._logs.blame import Verdict
+from errdiag._logs.record import Record
+from errdiag._logs.silence import Roll
+from errdiag._ranges import IndexSet, format_ranges
+from errdiag._report import Finding
+from errdiag._text import counted, one_line
+
+_MESSAGE_CHARACTERS = 90
+_STOPS = {
+    "time-limit": "The job reached its time limit",
+    "preempted": "The job was preempted",
+    "node-failure": "A node of the job failed",
+    "cancelled": "The job was cancelled",
+    None: "The job was interrupted",
+}
+
+
+def headline(verdict: Verdict, findings: list[Finding]) -> str:
+    if root := verdict.root:
+        return f"{_what_happened(root, findings[0])}; {_next_step(root, findings[0])}."
+    if verdict.rivals:
+        return (
+            f"No root cause stands out: {counted(len(verdict.rivals), 'failure')} could each have "
+            "come first, and the logs have no times to order them by."
+        )
+    if any(finding.severity == "error" for finding in findings):
+        return f"No root cause stands out: {_why_none(verdict.roll)}."
+    if survived := sum(finding.count for finding in findings):
+        return f"No fatal failure was found; the job outlived {counted(survived, 'failure')}."
+    return "No failure was found."
+
+
+def _what_happened(root: Record, finding: Finding) -> str:
+    message = one_line(finding.message.partition("\n")[0]).rstrip(".")
+    if len(message) > _MESSAGE_CHARACTERS:
+        message = message[:_MESSAGE_CHARACTERS].rsplit(" ", 1)[0].rstrip(".,:") + " ..."
+    where = f" at {finding.locations[0]}" if finding.locations else ""
+    ranks = finding.ranks or []
+    who = _named(ranks).capitalize() if ranks else "The job"
+    if root.host and finding.category == "hardware":
+        who += f" on {root.host}"
+    if root.is_loss:
+        return message + (f" on {_named(ranks)}" if ranks else "")
+    if root.role == "stop":
+        return _STOPS.get(root.kind, message) + where
+    if finding.rule in ("crash", "hang") and not root.incident.has_traceback:
+        verb = ("were " if len(ranks) > 1 else "was ") if message.startswith("Killed") else ""
+        return f"{who} {verb}{_uncapitalised(message)}"
+    what = f" with {finding.exception_type}" if finding.exception_type else ""
+    when = " first" + ("," if what else "") if len(ranks) == 1 else ""
+    return f"{who} failed{when}{what}{where}" + (f" ({message})" if message else "")
+
+
+def _next_step(root: Record, finding: Finding) -> str:
+    """A hint ends with what to do."""
+    if command := root.incident.next_command:
+        return as_advice(command)
+    last_sentence = re.split(r"(?<=[a-z)])\. (?=[A-Z])", finding.hint)[-1].rstrip(".")
+    return _uncapitalised(last_sentence.partition("; ")[0])
+
+
+def _why_none(roll: Roll) -> str:
+    lead = "the ranks that failed only waited for another, or saw it vanish"
+    if absent := roll.silent - roll.present:
+        return f"{lead}, so add the output of {_named(absent)}"
+    if roll.victims and roll.silent:
+        return f"{lead}, and it may be any of {_named(roll.silent)}"
+    if len(roll.victims) > 1:
+        return "every rank waited for the others, so suspect the network or a mismatched collective"
+    return f"{lead}, so add the other ranks' output"
+
+
+def _named(ranks: Iterable[int]) -> str:
+    """`rank 2`, `ranks 0-3, 7`."""
+    indices = IndexSet(ranks)
+    runs = list(islice(indices.ranges(), 7))
+    more = ", ..." if len(runs) > 6 else ""
+    return f"rank{'s' if len(indices) > 1 else ''} {format_ranges(runs[:6], ', ')}{more}"
+
+
+def _uncapitalised(text: str) -> str:
+    return text[0].lower() + text[1:] if re.match(r"[A-Z](?:[a-z]+\b| )", text) else text

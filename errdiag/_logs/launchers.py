@@ -1,0 +1,266 @@
+"""What launchers and shells say of the processes that they started."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from errdiag._classify.system_faults import SIGNALS, SIGNATURES
+from errdiag._failure import Failure
+from errdiag._logs.incident import Gravity, Incident, quoted
+from errdiag._logs.lines import Line, Speaker
+from errdiag._logs.roster import MOST_RANKS, Roster
+from errdiag._logs.vitals import Vitals
+
+PHRASES = (
+    "failed (exitcode: ",
+    " closing signal ",
+    " death signal, ",
+    "(first observed failure)",
+    "exits with return code",
+    "exited with exit code",
+    "srun: terminating",
+    "srun: job step aborted",
+    "noticed that process rank",
+    "segmentation fault",
+    "illegal instruction",
+    "floating point exception",
+    "killed         ",
+    "terminated with exit code",
+    ": out of memory",
+    "aborted (core dumped)",
+)
+
+#: strsignal's names, which shells, srun and faulthandler print.
+SIGNAL_NUMBERS = {
+    "hangup": 1,
+    "interrupt": 2,
+    "illegal instruction": 4,
+    "aborted": 6,
+    "bus error": 7,
+    "floating point exception": 8,
+    "floating-point exception": 8,
+    "killed": 9,
+    "segmentation fault": 11,
+    "terminated": 15,
+    **{name.lower(): number for number, (name, _) in SIGNALS.items()},
+}
+
+_WORDS = "|".join(name for name in SIGNAL_NUMBERS if not name.startswith("sig"))
+_SIGNALLED = re.compile(
+    r"(?:sending|terminating|killing sub|unable to shutdown) ?process (\d{1,9})"
+)
+_TORCHRUN_FAILED = re.compile(
+    r"(?: (?P<agent>\d{1,9}) \S+\] )?failed \(exitcode: (?P<code>-?\d{1,3})\) "
+    r"local_rank: (?P<local>\d{1,4}) \(pid: (?P<pid>\d{1,9})\)"
+)
+_TORCHRUN_STOPPED = re.compile(r"received (?:signals\.)?(\w{1,12}) death signal")
+_SUMMARY_FIELD = re.compile(
+    r"\s*(?:time\s+: (?P<time>\d\S+)|host\s+: (?P<host>\S+)"
+    r"|rank\s+: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,4})\)"
+    r"|exitcode\s+: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
+)
+_DEEPSPEED_EXIT = re.compile(r"exits with return code = (-?\d{1,3})")
+_SRUN_EXIT = re.compile(r"srun: error: (\S+): tasks? ([\d,-]{1,2000}): (.+)")
+_MPIRUN_EXIT = re.compile(r"noticed that process rank (\d{1,6}) with pid .* on signal (\d{1,2})")
+_SHELL_EXIT = re.compile(
+    rf"^(?:\S+: (?:line )?\d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)?({_WORDS})(?:: \d+)?"
+    r"(?: +\(core dumped\).*| {2,}\S.*|\s*)$"
+)
+_WRAPPER_EXIT = re.compile(
+    r"(?:command terminated|process completed|container exited) with (?:exit )?code (\d{1,3})"
+)
+_UNEXPLAINED = (
+    "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
+    "error in another file."
+)
+
+
+def exit_incident(code: int, who: Speaker, line: Line) -> Incident:
+    """`code` is negative for a signal; a shell adds 128 to it instead."""
+    code = 128 - code if code - 128 in SIGNALS else code
+    if code < 0:
+        name, hint = SIGNALS.get(-code, (f"signal {-code}", "Find what sent the signal."))
+        failure = Failure("crash", f"Killed by {name}.", kind=name, hint=hint)
+    else:
+        failure = Failure(
+            "crash", f"Exited with code {code}.", kind=f"exit {code}", hint=_UNEXPLAINED
+        )
+    return Incident(
+        failure=failure,
+        role="exit",
+        gravity=Gravity.FATAL,
+        evidence=[quoted(line)],
+        who=who,
+        exit_code=code,
+    )
+
+
+def stop_incident(signal: int, line: Line) -> Incident:
+    """The job as a whole got a signal from outside."""
+    name, hint = SIGNALS.get(signal, (f"signal {signal}", None))
+    category = {2: "break_request", 10: "preempted", 12: "preempted"}.get(signal, "process")
+    failure = Failure(
+        "job-stopped", f"The job got {name}.", kind="signal", category=category, hint=hint
+    )
+    return Incident(failure=failure, role="stop", gravity=Gravity.FATAL, evidence=[quoted(line)])
+
+
+@dataclass
+class SummaryEntry:
+    """The failure in torchrun's summary whose fields are being read."""
+
+    is_first: bool = False
+    time: float | None = None
+    host: str | None = None
+    who: Speaker | None = None
+
+
+class Launchers:
+    def __init__(self, roster: Roster, vitals: Vitals) -> None:
+        self._roster = roster
+        self._vitals = vitals
+        self._signalled: set[tuple[object, int]] = set()  # by a launcher that was cleaning up
+        self._agents: set[tuple[object, str | None]] = set()  # that have seen a failure
+        self._entries: dict[Speaker, SummaryEntry] = {}
+        self._step_is_ending = self._has_lost_task = False
+
+    def retold_rank(self, speaker: Speaker) -> Speaker | None:
+        """The process of which a traceback in torchrun's summary would be."""
+        entry = self._entries.get(speaker)
+        return entry.who if entry else None
+
+    def note_teardown(self) -> None:
+        self._step_is_ending = True
+
+    def read(self, line: Line, lowered: str) -> list[Incident] | None:
+        """The incidents of `line`, or None if no launcher wrote it."""
+        for read in (self._torchrun, self._summary, self._deepspeed, self._srun, self._others):
+            if (incidents := read(line, lowered)) is not None:
+                return incidents
+        return None
+
+    def _torchrun(self, line: Line, lowered: str) -> list[Incident] | None:
+        speaker = line.speaker
+        if "process " in lowered and (match := _SIGNALLED.search(lowered)):
+            self._roster.has_launcher = True
+            if len(self._signalled) < MOST_RANKS:
+                self._signalled.add((speaker.node, int(match[1])))
+            return []
+        if "failed (exitcode" in lowered and (match := _TORCHRUN_FAILED.search(lowered)):
+            self._roster.has_launcher = True
+            agent = (speaker.node, match["agent"])
+            self._vitals.launcher_saw_failure(line, again=agent in self._agents)
+            if len(self._agents) < MOST_RANKS:
+                self._agents.add(agent)
+            who = speaker._replace(local_rank=int(match["local"]), pid=int(match["pid"]))
+            self._roster.introduce(who, line)
+            incident = exit_incident(int(match["code"]), who, line)
+            incident.first_seen = True
+            return [incident]
+        if "death signal" in lowered and (match := _TORCHRUN_STOPPED.search(lowered)):
+            self._roster.has_launcher = True
+            name = match[1]
+            return [
+                stop_incident(int(name) if name.isdecimal() else SIGNAL_NUMBERS.get(name, 15), line)
+            ]
+        return None
+
+    def _summary(self, line: Line, lowered: str) -> list[Incident] | None:
+        speaker = line.speaker
+        if lowered.startswith("root cause (first observed"):
+            self._entries[speaker] = SummaryEntry(is_first=True)
+            return []
+        if lowered.startswith("=========="):
+            self._entries.pop(speaker, None)
+        if " : " not in lowered or not (match := _SUMMARY_FIELD.match(lowered)):
+            return None
+        if len(self._entries) > 4096:
+            self._entries.clear()
+        entry = self._entries.setdefault(speaker, SummaryEntry())
+        if match["time"]:
+            entry.time, entry.who = line.time, None
+        elif match["host"]:
+            entry.host = line.text.split()[-1]
+        elif match["rank"]:
+            entry.who = speaker._replace(rank=int(match["rank"]), local_rank=int(match["local"]))
+        elif entry.who:
+            return self._summarised_exit(entry, int(match["code"]), int(match["pid"]), line)
+        return []
+
+    def _summarised_exit(
+        self, entry: SummaryEntry, code: int, pid: int, line: Line
+    ) -> list[Incident]:
+        who = entry.who = (entry.who or line.speaker)._replace(pid=pid)
+        self._roster.has_launcher = True
+        self._roster.introduce(who, line)
+        self._vitals.tear_down(line)
+        was_signalled = (who.node, pid) in self._signalled
+        if (code == -15 and not entry.is_first) or (code in (-9, -15) and was_signalled):
+            return []
+        incident = exit_incident(code, who, line)
+        incident.first_seen, incident.time, incident.host = entry.is_first, entry.time, entry.host
+        # A handler of the launcher's SIGTERM may exit with any code, or crash.
+        incident.retold = was_signalled and not entry.is_first
+        return [incident]
+
+    def _deepspeed(self, line: Line, lowered: str) -> list[Incident] | None:
+        if "return code" not in lowered or not (match := _DEEPSPEED_EXIT.search(lowered)):
+            return None
+        self._roster.has_launcher = True
+        self._vitals.tear_down(line)
+        # The command shown is always the last rank's, whichever of them failed.
+        return [exit_incident(int(match[1]), line.speaker, line)] if int(match[1]) else []
+
+    def _srun(self, line: Line, lowered: str) -> list[Incident] | None:
+        if "srun: " not in lowered:
+            return None
+        if "terminat" in lowered.partition("srun: ")[2][:16] or "job step aborted" in lowered:
+            self._step_is_ending = True
+            return []
+        if not (match := _SRUN_EXIT.search(lowered)):
+            return None
+        how = match[3].removesuffix(" (core dumped)").strip()
+        number = re.fullmatch(r"exited with exit code (\d{1,3})", how)
+        code = int(number[1]) if number else -SIGNAL_NUMBERS.get(how, 9)
+        own_signals = (-9, -15) if self._step_is_ending else (-15,) if self._has_lost_task else ()
+        incidents = []
+        for task in _numbers(match[2]):
+            self._roster.tasks.add(task)
+            incident = exit_incident(code, Speaker(task=task), line)
+            incident.host = match[1]
+            if how == "out of memory":
+                incident.failure = memory_kill()
+            elif incident.exit_code in own_signals:
+                continue
+            incidents.append(incident)
+        self._has_lost_task |= code != -15
+        return incidents
+
+    def _others(self, line: Line, lowered: str) -> list[Incident] | None:
+        if "noticed that" in lowered and (match := _MPIRUN_EXIT.search(lowered)):
+            self._vitals.tear_down(line)
+            return [exit_incident(-int(match[2]), Speaker(task=int(match[1])), line)]
+        if match := _SHELL_EXIT.match(lowered):
+            return [exit_incident(-SIGNAL_NUMBERS[match[1]], line.speaker, line)]
+        if " code " in lowered and (match := _WRAPPER_EXIT.search(lowered)) and int(match[1]):
+            return [exit_incident(int(match[1]), line.speaker, line)]
+        return None
+
+
+def memory_kill() -> Failure:
+    row = next(row for row in SIGNATURES if row.kind == "memory-kill")
+    message = "Killed for using too much memory."
+    return Failure("crash", message, kind=row.kind, category=row.category, hint=row.hint)
+
+
+def _numbers(ranges: str) -> Iterator[int]:
+    """`0-3,7`, up to a number that no real line reaches."""
+    found = (
+        number
+        for first, last in re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", ranges)
+        for number in range(int(first), int(last or first) + 1)
+    )
+    return itertools.islice(found, 256)

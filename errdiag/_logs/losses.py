@@ -1,0 +1,160 @@
+"""Notices a loss that turns NaN or infinite, and whether it stays so."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from errdiag._failure import Failure
+from errdiag._logs.incident import Gravity, Incident, quoted, with_named_rank
+from errdiag._logs.lines import Line, Speaker
+
+_MOST_LOSSES = 4096
+_MOST_OFFSETS = 32  # at each end of a block, or a run that stays NaN would be parsed whole
+#: What may stand between a name and its value.
+_BETWEEN = (
+    r"""(?:[ \t"':=(\[|]|\x1b\[[\d;]{1,12}m|\\"|is |was |became |tensor|array|np\.float\d\d)"""
+    r"{1,24}"
+)
+_NON_FINITE = r"[-+]?(?:nan|inf(?:inity)?)(?![\w-])"
+_VALUE = re.compile(
+    rf"loss(?P<suffix>[\w/.]{{0,24}}){_BETWEEN}(?:(?P<bad>{_NON_FINITE})|[-+]?\.?\d)"
+)
+_BAD_VALUE = re.compile(rf"loss[\w/.]{{0,24}}{_BETWEEN}{_NON_FINITE}".encode())
+_QUALIFIER = re.compile(r"(?:(?:[a-z]{1,12} ){0,2}[\w/.-]{0,40})$")
+# A record to beat or a setting starts out infinite by design.
+_NO_MEASUREMENT = re.compile(
+    r"(?<![a-z])(?:best|min|max|lowest|prev|previous|initial|init|target|threshold|limit|scale"
+    r"|scaler|clip|cap|if|when|on|whether|no|es)(?![a-z])"
+)
+_HELD_OUT = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev)(?![a-z])")
+_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12})")
+_HINT = (
+    "If it always happens at the same step, the batch is to blame; if not, lower the learning rate "
+    "or clip the gradients. Resume from an earlier checkpoint, and run `errdiag scan` on the train "
+    "step to find the sample and the operation."
+)
+
+
+def non_finite_offsets(block: bytearray, end: int) -> list[int]:
+    """Where `block` may give a loss as NaN or infinite."""
+    text = block[:end].lower()
+    offsets = [
+        match.start()
+        for match in _BAD_VALUE.finditer(text)
+        if not text.endswith((b"best_", b"best "), 0, match.start())
+    ]
+    del offsets[_MOST_OFFSETS:-_MOST_OFFSETS]
+    return offsets
+
+
+@dataclass
+class _Streak:
+    """The latest run of non-finite values of one loss, and how many earlier runs ended."""
+
+    first: Line
+    last: Line
+    value: str
+    spelling: bytes  # of the name, to find its next values by
+    recoveries: int = 0
+    is_over: bool = False
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._streaks: dict[tuple[str, Speaker], _Streak] = {}
+        self._open = 0
+
+    def watched(self) -> set[bytes]:
+        """The names of some of the losses that are non-finite now."""
+        if not self._open:
+            return set()
+        names = {streak.spelling for streak in self._streaks.values() if not streak.is_over}
+        return set(sorted(names)[:16])
+
+    def read(self, line: Line, lowered: str) -> bool:
+        """Return whether a loss has just turned non-finite."""
+        if "loss" not in lowered or not (self._open or "nan" in lowered or "inf" in lowered):
+            return False
+        turned = False
+        for match in _VALUE.finditer(lowered):
+            if not (match["bad"] or self._open) or not (name := _name_of(match)):
+                continue
+            key = (name, with_named_rank(line.speaker, lowered))
+            streak = self._streaks.get(key)
+            if not match["bad"]:
+                self._recover(streak or self._streaks.get((name, key[1].channel)))
+            elif streak and not streak.is_over:
+                streak.last = quoted(line)
+            elif streak or len(self._streaks) < _MOST_LOSSES:
+                start = max(match.start() - len(name.partition("loss")[0]), 0)
+                spelling = line.text[start : match.end("suffix")].encode(errors="replace")
+                recoveries = streak.recoveries if streak else 0
+                first = quoted(line)
+                self._streaks[key] = _Streak(first, first, match["bad"], spelling, recoveries)
+                self._open += 1
+                turned = True
+        return turned
+
+    def incidents(self, restart_line: int, beat_line: int) -> Iterator[Incident]:
+        """A FATAL one for each loss that stayed non-finite, a MILD one for each that recovered.
+
+        `beat_line` is that of the last step of training.
+        """
+        lasting = None
+        for (name, speaker), streak in self._streaks.items():
+            placeholder = "inf" in streak.value and _HELD_OUT.search(name)
+            if placeholder and streak.is_over:
+                continue  # shown until the first evaluation
+            # One remark, such as "loss is nan, skipping", that later steps did not repeat.
+            passing = (
+                streak.first is streak.last
+                and streak.last.number < beat_line
+                and (streak.last.level == "W" or "skip" in streak.last.text.lower())
+            )
+            over = streak.is_over or placeholder or passing or streak.last.number < restart_line
+            if not over and (lasting is None or lasting.line.number > streak.first.number):
+                lasting = _incident(name, speaker, streak, Gravity.FATAL)
+            elif over:
+                yield _incident(name, speaker, streak, Gravity.MILD)
+        if lasting:
+            yield lasting
+
+    def _recover(self, streak: _Streak | None) -> None:
+        if streak and not streak.is_over:
+            streak.is_over = True
+            streak.recoveries += 1
+            self._open -= 1
+
+
+def _name_of(match: re.Match[str]) -> str | None:
+    """`loss`, `val loss`, `train/loss_step`; None for what is no measured loss."""
+    before = _QUALIFIER.search(match.string[max(match.start() - 66, 0) : match.start()])
+    *words, stem = (before[0] if before else "").split(" ")
+    suffix = match["suffix"]
+    if suffix[:1].isalpha() or _NO_MEASUREMENT.search(f"{stem} {suffix}"):
+        return None
+    if not stem and words:
+        if _NO_MEASUREMENT.search(" ".join(words)):
+            return None
+        stem = f"{words[-1]} " if _HELD_OUT.search(words[-1]) else ""
+    return f"{stem}loss{suffix}"
+
+
+def _incident(name: str, speaker: Speaker, streak: _Streak, gravity: Gravity) -> Incident:
+    value = "NaN" if "nan" in streak.value else "infinite"
+    step = _STEP.search(streak.first.text.lower())
+    message = f"The {name} turned {value}" + (f" at step {step[1]}" if step else "")
+    if gravity is Gravity.MILD:
+        message += ", and training went on."
+    else:
+        message += "." if streak.first is streak.last else " and stayed so."
+    return Incident(
+        failure=Failure("non-finite", message, category="compute", hint=_HINT, field=name),
+        gravity=gravity,
+        evidence=list(dict.fromkeys((streak.first, streak.last))),
+        who=speaker,
+        time=streak.first.time,
+        count=max(streak.recoveries, 1) if gravity is Gravity.MILD else 1,
+    )

@@ -1,0 +1,107 @@
+"""Failures that are one line of a log, with no Python traceback."""
+
+from __future__ import annotations
+
+import re
+
+from errdiag._classify import SIGNATURES, find_signature
+from errdiag._classify.signature import Signature
+from errdiag._failure import Failure
+from errdiag._logs.incident import (
+    MESSAGE_CHARACTERS,
+    Gravity,
+    Incident,
+    is_shrug,
+    quoted,
+    with_named_rank,
+)
+from errdiag._logs.lines import NOBODY, Line
+from errdiag._logs.tracebacks import looks_like_exception
+from errdiag._text import clip
+
+_NEEDLES = tuple(needle for row in SIGNATURES if row.standalone for needle in row.needles)
+PHRASES = (*_NEEDLES, "terminate called after", "terminated with exception")
+
+_RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
+_DYING = re.compile(r"what\(\):|terminated with exception|terminating process because")
+_LAST_WORDS = re.compile(
+    r"^\s*what\(\):|terminated with exception|^\S+\.py: error: "
+    r"|^\S*python[\d.]*: (?:can't open|no module)"
+    r"|^error: unrecognized arguments|^\S+: line \d+: \S+: command not found"
+)
+_PID = re.compile(
+    r"^\S+?:(\d{1,9}):\d+ \[\d+\]|\] \S+?:(\d{1,9}):\d+ \[|\bpid=(\d{1,9})|killed process (\d{1,9})"
+)
+#: What precedes the words of glog, NCCL, the C++ runtime and torch's watchdog.
+_PREAMBLE = re.compile(
+    r".{0,400}(?:terminated with exception: |what\(\): +|NCCL WARN |slurmstepd\S*: error: )"
+    r"|\[?[IWEF]\d{3,4} [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
+)
+_COLLECTIVE = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w{1,40})")
+
+
+def incident_in(line: Line, lowered: str) -> Incident | None:
+    is_known = any(map(lowered.__contains__, _NEEDLES))
+    signature = find_signature(line.text) if is_known else None
+    if signature and signature.standalone:
+        return _known_fault(line, lowered, signature)
+    if "error" in lowered or "exception" in lowered or "what()" in lowered or ": " in lowered:
+        if _LAST_WORDS.search(lowered):
+            failure = Failure("logged-error", _words(line.text), category="process")
+            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+        if (match := looks_like_exception(line.text)) and match[2] and _is_error(match[1]):
+            name = match[1].rpartition(".")[2]
+            failure = Failure("logged-error", clip(match[2], MESSAGE_CHARACTERS), name)
+            return _incident(line, lowered, failure, Gravity.REPORTED)
+    # torch's monitor ends a stuck rank with such a line too; that rank's silence says more.
+    if line.level == "F" and "dump debug info" not in lowered:
+        return _incident(
+            line, lowered, Failure("logged-error", _words(line.text)), Gravity.REPORTED
+        )
+    return None
+
+
+def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | None:
+    level = line.level
+    if signature.role == "stop" or _DYING.search(lowered) or level == "F":
+        gravity = Gravity.FATAL
+    elif level in ("I", "D"):
+        return None
+    elif level == "W" or (signature.role == "fault" and is_shrug(lowered)):
+        gravity = Gravity.MILD
+    else:
+        gravity = Gravity.FATAL if signature.kind == "memory-kill" else Gravity.REPORTED
+    raised = looks_like_exception(line.text)
+    failure = Failure(
+        _RULES.get(signature.role, "system-fault"),
+        _words(raised[2] or "" if raised else line.text),
+        raised[1].rpartition(".")[2] if raised else None,
+        kind=signature.kind,
+        category=signature.category,
+        hint=signature.hint,
+    )
+    incident = _incident(line, lowered, failure, gravity)
+    incident.role = signature.role
+    if collective := _COLLECTIVE.search(line.text):
+        incident.collective = f"{collective[2]} number {collective[1]}"
+    return incident
+
+
+def _incident(line: Line, lowered: str, failure: Failure, gravity: Gravity) -> Incident:
+    who = with_named_rank(line.speaker, lowered)
+    if "slurmstepd" in lowered:
+        who = NOBODY  # srun gives the line the label of the node's first task
+    elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
+        who = who._replace(pid=int(match[match.lastindex or 0]))
+    return Incident(
+        failure=failure, gravity=gravity, evidence=[quoted(line)], who=who, time=line.time
+    )
+
+
+def _is_error(name: str) -> bool:
+    return name.endswith(("Error", "Exception")) and name not in ("Error", "Exception")
+
+
+def _words(text: str) -> str:
+    preamble = _PREAMBLE.match(text)
+    return clip(text[preamble.end() if preamble else 0 :].strip() or text, MESSAGE_CHARACTERS)

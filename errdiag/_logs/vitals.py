@@ -1,0 +1,156 @@
+"""A log's signs of life: steps of training, its end, and fresh starts after a failure."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from errdiag._logs.incident import Pulse
+from errdiag._logs.lines import Line, Speaker
+
+#: So many steps after a failure are no race between a dying rank and its peers' last output.
+CONVINCING_BEATS = 3
+
+PHRASES = (
+    "will restart worker group",
+    "started training worker group",
+    "started distributed worker",
+)
+
+_MOST_CHANNELS = 1 << 14
+_GRACE_SECONDS = 180  # a job that is told to stop may train on for this long
+_HALF_A_YEAR = 183 * 86400
+_BAR = re.compile(r"(\d+)(?:/\d+|it) \[\d+:\d\d|(\d+)/\d+ .{0,60}(?:it/s|s/it|s/step)")
+_STEP = re.compile(
+    r"(?<![a-z])(?:step|iter|iteration|epoch|batch|update|episode|round|processed)s?"
+    r"[\s\"':=#\[(]{1,12}\d|loss[\s\"':=]{1,12}(?:-?\d|nan)"
+)
+_NO_STEP = re.compile(
+    r"wandb:|srun:|slurmstepd|(?:error|exception|fail(?:ed|ure)|crash(?:ed)?)(?![\w=])|abort"
+    r"|terminat|exiting|shutting|emergency|sav(?:ed|ing)|last (?:step|batch|good)|stopp(?:ed|ing)"
+)
+_FINISH = re.compile(
+    r"\b(?:train(?:ing)?|fine-?tuning)(?: run| loop)?(?: is| has)?(?: successfully)? "
+    r"(?:finished|completed?|done|succeeded)\b(?! with (?:an )?error)"
+    r"|\b(?:finished|done|completed) training|train_runtime|`trainer\.fit` stopped"
+    r"|\brun (?:finished|completed?)\b|\bsaved (?:the )?final (?:model|checkpoint)"
+    r"|\bexit(?:ed with)? (?:code|status):? 0\b"
+    r"|worker group successfully finished|process \d+ exits successfully"
+)
+_RESTART = re.compile(
+    r"will restart worker group|\[failurepolicy\] retry|started (?:training|distributed) worker"
+    r"|setting omp_num_threads environment"
+)
+_RESUME = re.compile(r"\b(?:resum|restor)(?:ed|ing)\b.{0,40}\b(?:from|checkpoint)")
+
+
+def is_progress(text: str) -> bool:
+    lowered = text.lower()
+    return bool(_BAR.search(lowered) or _STEP.search(lowered) or _FINISH.search(lowered))
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self.beats = 0.0
+        self.beat_line = 0
+        self.finishes = 0
+        self.finished = False  # and no step since, bar a slow rank's last
+        self.clock: float | None = None  # the time of the latest step
+        self.restarts = 0
+        self.restart_line = 0  # what precedes it belongs to an earlier attempt
+        self.restart_pulse = Pulse()
+        self.relaunch_line = 0  # the same, but only presumed: training went on after a teardown
+        self.unexplained_failure: Line | None = None  # torchrun's, which no summary has followed
+        self._own_beats: dict[Speaker, float] = {}
+        self._bars: dict[Speaker, str] = {}
+        self._finish_beats = 0.0
+        self._failure_pulse = Pulse()
+        self._teardown: tuple[Line, float, float] | None = None
+        self._trouble: Pulse | None = None  # at the first failure of this attempt
+        self._trouble_time: float | None = None
+
+    @property
+    def went_on_after_restart(self) -> bool:
+        """Whether the latest attempt has trained, finished or failed."""
+        before = self.restart_pulse
+        return self.beats > before.beats or self.finishes > before.finishes or bool(self._trouble)
+
+    def pulse(self, speaker: Speaker) -> Pulse:
+        return Pulse(self.beats, self._own_beats.get(speaker.channel, 0), self.finishes)
+
+    def read(self, line: Line, lowered: str) -> None:
+        if line.replayed:
+            return
+        if _FINISH.search(lowered):
+            self.finishes += 1
+            self.finished, self._finish_beats = True, self.beats
+            self._notice_restart()
+        elif bar := _BAR.search(lowered):
+            # A bar is drawn once more as its process exits, so one redraw proves nothing.
+            position, channel = bar[1] or bar[2], line.speaker.channel
+            if self._bars.get(channel, position) != position:
+                self._beat(line, 0.5)
+            if len(self._bars) < _MOST_CHANNELS:
+                self._bars[channel] = position
+        elif self._trouble and (
+            _RESTART.search(lowered) or (self._trouble.beats and _RESUME.search(lowered))
+        ):
+            if not self.is_stale(line.time):
+                self.restart(line.number)
+        elif _STEP.search(lowered) and not _NO_STEP.search(lowered):
+            self._beat(line, 1)
+
+    def note_trouble(self, time: float | None) -> None:
+        self._trouble_time = time or self._trouble_time or self.clock
+        self._trouble = self._trouble or Pulse(self.beats)
+
+    def is_stale(self, time: float | None) -> bool:
+        """Whether a line is older than the last failure: flushed late, or pasted below."""
+        return bool(time and self._trouble_time and 0 < self._trouble_time - time < _HALF_A_YEAR)
+
+    def restart(self, number: int) -> None:
+        """A new attempt starts at this line, if the one before has failed."""
+        if self._trouble:
+            self.restarts += 1
+            self.restart_line, self.restart_pulse = number, Pulse(self.beats, 0, self.finishes)
+            self._trouble = self._teardown = self.unexplained_failure = None
+
+    def launcher_saw_failure(self, line: Line, *, again: bool) -> None:
+        """torchrun restarts without a word: it just does not print its summary."""
+        if again and self.unexplained_failure:
+            pulse = self._failure_pulse
+            self.restart(self.unexplained_failure.number + 1)
+            self.restart_pulse = pulse
+        self.note_trouble(line.time)
+        self.unexplained_failure, self._failure_pulse = line, Pulse(self.beats, 0, self.finishes)
+
+    def tear_down(self, line: Line, *, graceful: bool = False) -> None:
+        """The launcher or the scheduler ends every rank."""
+        self.unexplained_failure = None
+        self._teardown = (line, self.beats, _GRACE_SECONDS if graceful else 0)
+
+    def _beat(self, line: Line, weight: float) -> None:
+        time = line.time
+        if self.is_stale(time):
+            return
+        self.beat_line = line.number
+        self.clock = time or self.clock
+        self.beats += weight
+        channel = line.speaker.channel
+        if channel in self._own_beats or len(self._own_beats) < _MOST_CHANNELS:
+            self._own_beats[channel] = self._own_beats.get(channel, 0) + weight
+        self.finished &= self.beats - self._finish_beats < CONVINCING_BEATS
+        self._notice_restart()
+        if self._teardown:
+            end, beats, grace = self._teardown
+            late_enough = not grace or (time or 0) > (end.time or math.inf) + grace
+            if self.beats - beats >= CONVINCING_BEATS and late_enough:
+                self.relaunch_line, self._teardown = line.number, None
+
+    def _notice_restart(self) -> None:
+        failure, before = self.unexplained_failure, self._failure_pulse
+        if failure and (
+            self.beats - before.beats >= CONVINCING_BEATS or self.finishes > before.finishes
+        ):
+            self.restart(failure.number + 1)
+            self.restart_pulse = before
