@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from errdiag._config import Config, ErrorHandlingConfig, load_config
+import os
+from collections.abc import Sequence
+
+from errdiag._config import Config, ErrorHandlingConfig, load_config, override
+from errdiag._failure import Severity
 from errdiag._files import StrPath
+from errdiag._gate import Gate
 
 ConfigSource = StrPath | ErrorHandlingConfig | None
 
@@ -15,3 +20,28 @@ def resolve_config(source: ConfigSource) -> Config:
     if isinstance(source, ErrorHandlingConfig):
         return Config(error_handling=source)
     return load_config(source)
+
+
+def make_gate(
+    config: Config,
+    command: str,
+    *,
+    max_failures: int | str | None = None,
+    fail_on: Severity | None = None,
+    ignore: Sequence[str] = (),
+    baseline: StrPath | None = None,
+) -> Gate:
+    """The gate of the config file, with a call's own tolerances laid over it."""
+    section = override(
+        config.gate,
+        max_failures=max_failures,
+        fail_on=fail_on,
+        ignore=[*config.gate.ignore, *listed(ignore)],
+        baseline=None if baseline is None else os.fspath(baseline),
+    )
+    return Gate(section, command)
+
+
+def listed(names: Sequence[str]) -> list[str]:
+    """One name may stand for a list of one."""
+    return [names] if isinstance(names, str) else list(names)

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from errdiag._api import ConfigSource, resolve_config
+from errdiag._api import ConfigSource, listed, make_gate, resolve_config
 from errdiag._config import override
+from errdiag._failure import Severity
 from errdiag._files import StrPath
-from errdiag._gate import Gate
 from errdiag._monitor import Monitor
 from errdiag._report import Report
 from errdiag._scan.run import ScanRequest, run_scan
@@ -41,6 +41,10 @@ def scan(
     shard: str | None = None,
     ray: str | None = None,
     bad_indices: StrPath | None = None,
+    max_failures: int | str | None = None,
+    fail_on: Severity | None = None,
+    ignore: Sequence[str] = (),
+    baseline: StrPath | None = None,
 ) -> Report:
     """Run every sample or train step of `target` in worker processes, as `errdiag scan` does.
 
@@ -69,14 +73,14 @@ def scan(
     settings = resolve_config(config)
     section = override(
         settings.scan,
-        args=args and dict(args),
+        args={**settings.scan.args, **(args or {})},
         only=only if only is None or isinstance(only, str) else ",".join(str(int(i)) for i in only),
         limit=limit,
         sample=sample,
         seed=seed,
         batch_size=batch_size,
-        checks=checks and _listed(checks),
-        exempt=exempt and {rule: _listed(fields) for rule, fields in exempt.items()},
+        checks=[*settings.scan.checks, *listed(checks or ())],
+        exempt={**settings.scan.exempt, **{rule: listed(f) for rule, f in (exempt or {}).items()}},
         step=step,
         init=init,
         replay_timeout=replay_timeout,
@@ -93,9 +97,12 @@ def scan(
         ray=ray,
         find_step=not no_step,
     )
-    gate = Gate(settings.gate, "scan")
+    gate = make_gate(
+        settings,
+        "scan",
+        max_failures=max_failures,
+        fail_on=fail_on,
+        ignore=ignore,
+        baseline=baseline,
+    )
     return gate.apply(run_scan(request, dataclasses.replace(settings, scan=section), Monitor()))
-
-
-def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -1,4 +1,4 @@
-"""The command line. Each command returns its exit code, and `main` is the only exit."""
+"""The command line. Each command returns its exit code, and `__main__` is the only exit."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from errdiag._cli.explain import explain
 from errdiag._cli.logs import logs
 from errdiag._cli.merge import merge
 from errdiag._cli.output import Output
+from errdiag._cli.plain_values import PlainValuesCommand
 from errdiag._cli.runner import refused
 from errdiag._cli.scan import scan
 from errdiag._version import __version__
@@ -29,9 +30,8 @@ _COMMANDS: dict[str, Callable[..., int]] = {
 }
 
 
-def main() -> None:
+def run(arguments: list[str]) -> int:
     prepare_streams()
-    arguments = sys.argv[1:]
     try:
         code = _application(arguments)(arguments, prog_name="errdiag", standalone_mode=False)
     except KeyboardInterrupt:
@@ -40,7 +40,7 @@ def main() -> None:
         code = _refuse(error, arguments)
     with writing_to(sys.stderr):
         pass  # flushes now, while a failure can still be kept from changing the exit code
-    sys.exit(code)
+    return int(code or 0)
 
 
 def _application(arguments: list[str]) -> typer.Typer:
@@ -53,7 +53,7 @@ def _application(arguments: list[str]) -> typer.Typer:
     chosen = arguments[0] if arguments and arguments[0] in _COMMANDS else None
     for name, command in _COMMANDS.items():
         if chosen in (None, name):  # building the others' flags would slow every start
-            application.command(name)(command)
+            application.command(name, cls=PlainValuesCommand)(command)
     return application
 
 

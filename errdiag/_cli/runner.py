@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import signal
 import traceback
@@ -38,6 +39,8 @@ def run_check(
         config = configure(_with_gate_flags(load_config(flags.config), flags))
         gate = Gate(config.gate, command)
         monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)
+        gc.freeze()  # what has been imported stays; see __main__
+        gc.enable()
         with monitor.watching():
             report = gate.apply(check(config, monitor))
         report.signal = report.signal or monitor.stop_signal

@@ -55,7 +55,7 @@ RULES = (
         "empty-sample",
         "error",
         "data",
-        "The sample is None.",
+        "The sample is None, or a generator that has not run.",
         "Look for a path through __getitem__ that has no return. If your collate function drops "
         "such samples, pass --ignore empty-sample.",
     ),
@@ -102,7 +102,7 @@ RULES = (
         "python-warning",
         "warning",
         "data",
-        "Python code issued a warning while it produced a sample.",
+        "A warning was issued, or a thread died, while a sample was made.",
         "Warnings often mark damaged input. Silence a harmless one with warnings.filterwarnings "
         "in the dataset's file.",
     ),

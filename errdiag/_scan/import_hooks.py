@@ -14,7 +14,7 @@ Callback = Callable[[Any], None]
 
 def when_imported(name: str, callback: Callback) -> None:
     """Call `callback(module)` now if `name` is imported, or else right after it is."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         callback(sys.modules[name])
         return
     _FINDER.waiting[name].append(callback)

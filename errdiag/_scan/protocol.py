@@ -5,7 +5,7 @@
    For a map-style dataset this repeats, a few times a second.
 3. The controller closes the socket, and the worker leaves.
 
-No message is sent for each sample: the worker only notes its position in the `Pulse`.
+No message is sent for each sample: the worker only notes its position in the shared pulse.
 """
 
 from __future__ import annotations
@@ -26,14 +26,17 @@ from errdiag._scan.tally import Tally
 DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
 IDLE = -1
-POSITION, BEAT, PAUSES, IN_STEP = range(4)
-PULSE_BYTES = 4 * 8
+# The slots of the pulse:
+POSITION = 0  # the index in hand, or IDLE
+BEAT = 1  # a change restarts the clock
+PAUSES = 2  # how many reasons there are not to time the item
+WARMING_UP = 3  # a stream has yet to yield its first item
+IN_STEP = 4  # a train step has its batch, and is running
+PULSE_BYTES = 5 * 8
 _HEADER = struct.Struct("<Q")
 
 
 def map_pulse(descriptor: int) -> memoryview:
-    """The shared slots: the index in hand or `IDLE`, a count that restarts its clock, how many
-    reasons there are not to time it, and whether a train step has its batch yet."""
     return memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
 
 

@@ -87,12 +87,12 @@ def _check_for_gaps(state: ScanState) -> None:
     settings, missing = state.scope.config.scan, size_of(state.asked or []) - state.tally.checked
     if state.stop_reason is not None or missing <= 0:
         return
-    if state.exhausted and settings.only is None:
-        return  # a stream may be shorter than --limit
+    if state.ran_dry and settings.only is None and settings.sample is None:
+        return  # a stream, or one worker's share of it, may be shorter than --limit
     what = counted(missing, state.scope.info.unit)
     state.error = Refusal(
         f"{what} that {'was' if missing == 1 else 'were'} asked for never came",
-        "The stream ended before them. Indices count from 0." if state.exhausted else None,
+        "The stream ended before them. Indices count from 0." if state.ran_dry else None,
     )
     state.stop(state.error.message)
 
@@ -135,14 +135,17 @@ def _details(state: ScanState, groups: Groups) -> Json:
     tally = state.tally
     if state.scope.info.style == "steps" or not tally.checked:
         return {}
-    return {
+    details: Json = {
         "schema": tally.schema.describe(),
         "timing": {
             "mean_seconds": tally.seconds / tally.checked,
             "slowest": [{"index": index, "seconds": seconds} for seconds, index in tally.slowest],
         },
-        **({} if state.scope.info.style == "loader" else {"forecast": forecast(state, groups)}),
     }
+    # Chosen indices say nothing of the dataset's share of bad samples, and batches are not wrapped.
+    if state.scope.config.scan.only is None and state.scope.info.style != "loader":
+        details["forecast"] = forecast(state, groups)
+    return details
 
 
 def _samples_inside(groups: Groups) -> IndexSet:

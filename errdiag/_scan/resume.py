@@ -43,7 +43,7 @@ class ResumeFile:
                 )
             self._take_up(self._stored, state)
         self.save(state)
-        state.on_tick = lambda: self._save_if_due(state)
+        state.save_progress = lambda now: self._save_news(state, now)
 
     def save(self, state: ScanState, *, finished: bool = False) -> None:
         started = time.monotonic()
@@ -59,10 +59,10 @@ class ResumeFile:
         now = time.monotonic()
         self._due = now + max(_SAVE_SECONDS, 20 * (now - started))
 
-    def _save_if_due(self, state: ScanState) -> None:
+    def _save_news(self, state: ScanState, now: bool) -> None:
         # After a stop, the tally holds the sample that caused it, and a rerun would go past it.
-        has_news = state.tally.checked != self._saved and state.stop_reason is None
-        if has_news and state.scope.info.style == "map" and time.monotonic() >= self._due:
+        has_news = state.tally.checked != self._saved and state.stopped_at is None
+        if has_news and state.scope.info.style == "map" and (now or time.monotonic() >= self._due):
             self.save(state)
 
     def _take_up(self, stored: Json, state: ScanState) -> None:

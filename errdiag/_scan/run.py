@@ -48,7 +48,12 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
         check_writable(request.bad_indices, "index list")
     if request.debug and request.ray:
         raise ConfigError("--pdb cannot reach a worker under --ray", hint="Leave out one of them.")
-    remember_start_directory()
+    try:
+        remember_start_directory()
+    except OSError:
+        raise ConfigError(
+            "the working directory is gone", hint="Change into one that exists."
+        ) from None
     paths = tuple(os.path.abspath(path) for path in sys.path)
     job = Job(request.target, config, os.getcwd(), paths, request.debug, request.find_step)
 
@@ -69,9 +74,8 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
         report = Report(command="scan", targets=[request.target], complete=False)
         report.stop_reason, report.signal = "interrupted while loading", monitor.stop_signal
         return report
-    is_unfinished = monitor.stop_signal is not None or state.error is not None
-    if resume and not (is_unfinished and state.stopped_at is not None):
-        resume.save(state, finished=not is_unfinished)
+    if resume and monitor.stop_signal is None and state.error is None:
+        resume.save(state, finished=True)
     if shard:
         state.details["shard"] = shard_details(state, shard)
         state.note(f"This is shard {shard}. `errdiag merge` gives the verdict on the whole.")
@@ -107,6 +111,7 @@ def _scan_here(job: Job, plan: Planner, monitor: Monitor) -> ScanState:
             scan.add(state.outstanding())
             while not scan.is_finished and state.tick(monitor):
                 scan.advance()
+            state.save_progress(True)
             scan.conclude()
         else:
             scan_stream(pool, state, monitor)

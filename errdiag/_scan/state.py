@@ -100,11 +100,12 @@ class ScanState:
     stop_reason: str | None = None  # why not all that was asked for was examined
     stopped_at: int | None = None
     exhausted: bool = False  # a stream came to its own end
+    ran_dry: bool = False  # it did for at least one of its workers
     error: Refusal | None = None
     notes: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     details: Json = field(default_factory=dict)
-    on_tick: Callable[[], None] = lambda: None
+    save_progress: Callable[[bool], None] = lambda now: None  # now, or only if it is time
 
     def outstanding(self) -> list[range]:
         """The indices of a map-style dataset that have been asked for and not yet examined."""
@@ -132,7 +133,7 @@ class ScanState:
 
     def tick(self, monitor: Monitor) -> bool:
         """Called often. Shows the progress, and says whether the scan may go on."""
-        self.on_tick()
+        self.save_progress(False)
         if monitor.wants_progress():
             monitor.show(self._progress())
         return monitor.stop_signal is None

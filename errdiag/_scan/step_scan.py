@@ -56,7 +56,8 @@ class StepScan:
         state = self._state
         state.tally.merge(results.tally)
         self._caveats.update(dict.fromkeys(results.caveats))
-        self._is_finished, state.exhausted = results.finished, results.exhausted
+        self._is_finished = results.finished
+        state.exhausted = state.ran_dry = results.exhausted
         if results.stop:
             state.stop(results.stop[1], results.stop[0])
         if results.step:

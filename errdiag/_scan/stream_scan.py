@@ -42,7 +42,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
                     _record_death(state, event, next_index[worker], stride)
                 case Refused():
                     state.give_up(event)
-    state.exhausted = exhausted == stride
+    state.exhausted, state.ran_dry = exhausted == stride, exhausted > 0
     note_a_dead_stream(state)
     info = state.scope.info
     is_whole = not reading and state.stop_reason is None

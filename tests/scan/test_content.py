@@ -196,3 +196,16 @@ def test_the_report_ends_with_the_schema_and_the_slowest_samples(errdiag):
     assert ["x", "float32", "(2..4, 4)"] in rows
     assert ["y", "str"] in rows
     assert process.stdout.split("on average)\n")[1].startswith("  6 (")
+
+
+def test_a_getitem_that_yields_has_not_run():
+    assert found(scan(map_source("yield 1 / 0", 2))) == [("empty-sample", [0, 1])]
+
+
+def test_an_exception_that_ends_a_thread_is_a_warning():
+    body = (
+        "thread = threading.Thread(target=lambda: 1 / (index - 4)); thread.start(); thread.join()"
+    )
+    finding = only_finding(scan(map_source(body, top="import threading")))
+    assert (finding.severity, finding.exception_type) == ("warning", "ZeroDivisionError")
+    assert finding.indices == [4]

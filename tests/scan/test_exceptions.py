@@ -193,3 +193,12 @@ def test_the_forecast_tells_skipped_from_fatal_and_unnoticed(errdiag):
     text = Path("text").read_text()
     assert "would skip 5 samples (50%)" in text
     assert "after 3 failures in a row, is 73.7%" in text
+
+
+def test_chosen_indices_give_no_forecast():
+    assert "forecast" not in scan(map_source("raise ValueError"), only="3").details
+
+
+def test_the_library_takes_the_gates_tolerances():
+    source = map_source("assert index != 3")
+    assert [scan(source, max_failures=n).passed for n in (0, 1)] == [False, True]

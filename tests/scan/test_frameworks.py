@@ -138,3 +138,8 @@ def test_webdataset_shards_are_shared_out():
     """
     report = scan(source, workers=2)
     assert (report.findings, report.checked) == ([], 10)
+
+
+def test_a_limit_on_a_stream_that_one_worker_has_to_itself():
+    report = scan(stream("yield from range(0 if info.id else 10**9)"), workers=2, limit=20)
+    assert (report.passed, report.complete) == (True, True)

@@ -178,3 +178,8 @@ def test_a_signal_while_loading_gives_a_report_too(errdiag):
     controller.terminate()
     report = json.loads(controller.communicate(timeout=60)[0])
     assert (controller.returncode, report["passed"], report["checked"]) == (143, False, 0)
+
+
+def test_a_forked_child_that_returns_does_not_answer_for_its_parent():
+    report = scan(map_source("if index == 3 and os.fork(): os.wait()\nassert index != 9"))
+    assert (found(report), report.checked) == ([("exception", [9])], 20)

@@ -108,3 +108,7 @@ def test_without_error_handling_a_stream_stops_at_its_first_failure():
     source = "dataset = map(lambda n: 1 / (n % 5 - 3), range(30))"
     report = scan(source, config=ErrorHandlingConfig(enabled=False))
     assert (found(report), report.checked, report.complete) == ([("exception", [3])], 4, False)
+
+
+def test_a_stream_may_take_longer_over_its_first_item():
+    assert scan(generator("time.sleep(2 * (n == 0))"), timeout=1).passed

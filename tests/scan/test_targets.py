@@ -54,6 +54,9 @@ def test_the_dataset_is_found(rest, name, length):
         ("dataset = []", "", "nothing was checked"),
         ("dataset = {'train': [1]}", "", "data.py:dataset.train"),
         ("def get_dataset(split): return [1]", "", "--arg split=VALUE"),
+        (ROWS + "def get_dataset(): return Rows(), Rows()", "", "data.py:get_dataset.0"),
+        ("import numpy as np\ndataset = np.ones((9, 2)), np.ones(9)", "", "2 datasets or arrays"),
+        ("import pandas\ndataset = pandas.DataFrame({'a': [1]})", "", "selects a column"),
         ("import sys\nsys.exit()", "", "called sys.exit(None) at data.py:2"),
         ("import os\nos._exit(0)", "", "exited with status 0"),
         ("import ctypes\nctypes.string_at(0)", "", "SIGSEGV"),
@@ -105,9 +108,20 @@ def test_files_named_like_standard_modules_shadow_nothing_of_ours():
     assert library.scan(write("import json\ndataset = [json.dumps(1)]", "json.py")).passed
 
 
-def test_attributes_and_keys_can_be_named():
-    write("import types\nrun = types.SimpleNamespace(splits={'train': [1, 2, 3]})")
-    assert library.scan("data.py:run.splits.train").checked == 3
+@pytest.mark.parametrize(
+    "name", ["run.splits.train", "make.train", "pair.1", "pair[1]", "Run.load"]
+)
+def test_a_name_may_lead_through_attributes_keys_and_a_factory(name):
+    write("""
+        class Run:
+            splits = {"train": [1, 2, 3]}
+            @staticmethod
+            def load(): return [1, 2, 3]
+        run = Run()
+        def make(): return run.splits
+        def pair(): return [0], [1, 2, 3]
+    """)
+    assert library.scan(f"data.py:{name}").checked == 3
 
 
 def test_arguments_take_the_type_of_the_annotation_or_default(errdiag):

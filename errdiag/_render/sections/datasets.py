@@ -24,7 +24,9 @@ def sections(report: Report) -> Iterator[Section]:
         yield Section(title, lines=[", ".join(times)])
     if forecast := report.details.get("forecast"):
         lines = list(_forecast_lines(forecast))
-        yield Section("Training under this error-handling config", lines=lines)
+        is_partial = not report.complete or report.checked < (report.total or 0)
+        basis = ", judged by what was checked" if is_partial else ""
+        yield Section(f"Training under this error-handling config{basis}", lines=lines)
 
 
 def _schema_row(field: Json) -> tuple[str, str, str]:

@@ -74,6 +74,7 @@ class _Driver:
                     self._take_answer(calls[call])
         if self._state is None:
             raise Interrupted
+        self._state.save_progress(True)
         for note in self._notes:
             self._state.note(note)
         return self._state

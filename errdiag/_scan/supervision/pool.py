@@ -22,6 +22,7 @@ from errdiag._scan.protocol import (
     IN_STEP,
     PAUSES,
     POSITION,
+    WARMING_UP,
     Debugging,
     Investigating,
     Loaded,
@@ -37,6 +38,7 @@ from errdiag.errors import ProcessError
 _TICK_SECONDS = 0.05
 _LONGEST_TICK = 1.0  # a longer gap means that we were suspended, which is no worker's fault
 _GRACE_SECONDS = 2.0
+_WARM_UP_FACTOR = 10  # before its first item a stream opens files and fills its shuffle buffer
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class Pool:
         elif state[0] == IDLE or pulse[PAUSES]:
             return None
         else:
-            limit = settings.timeout
+            limit = settings.timeout * (_WARM_UP_FACTOR if pulse[WARMING_UP] else 1)
         worker.waited += elapsed
         return limit if 0 < limit < worker.waited else None
 

@@ -67,7 +67,9 @@ def _tensor_values(tensor: Any) -> Any:
     tensor = tensor.cpu().resolve_conj().resolve_neg()
     with contextlib.suppress(TypeError):
         return tensor.numpy()
-    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32).numpy()
+    with contextlib.suppress(TypeError, RuntimeError):  # a packed dtype, or a tensor subclass
+        return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32).numpy()
+    return None
 
 
 def count_non_finite(values: Any) -> tuple[int, int]:

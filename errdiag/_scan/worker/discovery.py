@@ -8,15 +8,16 @@ import inspect
 import io
 import re
 from collections.abc import Iterable, Mapping, Set
-from difflib import get_close_matches
 from types import ModuleType
 from typing import Any
 
 from errdiag._scan.worker.factories import call_factory, missing_arguments
+from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
 
 FACTORIES = ("get_dataset", "make_dataset", "build_dataset", "load_data")
 _NEVER_DATASETS = (str, bytes, bytearray, Mapping, Set, io.IOBase, ModuleType, type, BaseException)
+_MOST_SPLITS = 8
 _PLAIN_CONTAINERS = (list, tuple, range, array.array)
 
 
@@ -25,9 +26,16 @@ def find_dataset(
 ) -> tuple[str, Any]:
     """The name that was chosen and the dataset, built if the name is a factory or a class."""
     name = name or _choose(module, place, arguments)
-    found = look_up(module, place, name)
-    if _is_factory(found):
-        return name, call_factory(found, name, arguments)
+    found: Any = module
+    is_built = False
+    parts = _parts(name)
+    for position, part in enumerate(parts, 1):
+        found = _member(found, part, f"{place} has no {name!r}")
+        leads_on = position < len(parts) and isinstance(found, type)  # as in `Corpus.load`
+        if _is_factory(found) and not (is_built or leads_on):
+            found, is_built = call_factory(found, part, arguments), True
+    if is_built:
+        return name, found
     if arguments:
         factory = next((f for f in FACTORIES if hasattr(module, f)), "FUNCTION")
         raise ConfigError(
@@ -38,19 +46,24 @@ def find_dataset(
 
 
 def look_up(module: ModuleType, place: str, name: str) -> Any:
-    """Follow a name such as `loader.dataset` or `splits.train`, through attributes and keys."""
     found: Any = module
-    for part in re.findall(r"""[^.\[\]"']+""", name):
-        if isinstance(found, Mapping) and part in found:
-            found = found[part]
-        elif hasattr(found, part):
-            found = getattr(found, part)
-        else:
-            names = found if isinstance(found, Mapping) else dir(found)
-            nearest = get_close_matches(part, [str(n) for n in names], 1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else "Define it at the top level."
-            raise ConfigError(f"{place} has no {name!r}", hint=hint)
+    for part in _parts(name):
+        found = _member(found, part, f"{place} has no {name!r}")
     return found
+
+
+def holds_datasets(value: object) -> bool:
+    """Whether it is `(train, val)` or the like, which would pass as a dataset of two samples."""
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= _MOST_SPLITS:
+        return False
+    if any(re.search("Dataset|DataLoader|DataPipe", type(item).__name__) for item in value):
+        return True
+    return all(
+        _is_dataset(item)
+        and not has_base(item, "torch_geometric")
+        and (not _is_plain(item) or (type(value) is tuple and not isinstance(item, tuple)))
+        for item in value
+    )
 
 
 def has_base(value: object, package: str, name: str | None = None) -> bool:
@@ -59,6 +72,23 @@ def has_base(value: object, package: str, name: str | None = None) -> bool:
         str(base.__module__).partition(".")[0] == package and name in (None, base.__name__)
         for base in type(value).__mro__
     )
+
+
+def _parts(name: str) -> list[str]:
+    """`loader.dataset`, `splits.train` and `pair[0]` lead through attributes, keys and places."""
+    return re.findall(r"""[^.\[\]"']+""", name)
+
+
+def _member(holder: Any, part: str, complaint: str) -> Any:
+    if isinstance(holder, Mapping) and part in holder:
+        return holder[part]
+    if isinstance(holder, list | tuple) and part.isdecimal() and int(part) < len(holder):
+        return holder[int(part)]
+    if hasattr(holder, part):
+        return getattr(holder, part)
+    names = [str(name) for name in (holder if isinstance(holder, Mapping) else dir(holder))]
+    hint = did_you_mean(part, names).strip() or "Define it at the top level of the file."
+    raise ConfigError(complaint, hint=hint)
 
 
 def _choose(module: ModuleType, place: str, arguments: dict[str, Any]) -> str:

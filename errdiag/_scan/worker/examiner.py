@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import re
-import sys
-import traceback
-import warnings
+import types
 from collections import defaultdict
 from typing import Any
 
-from errdiag._capture import failure_from_exception, format_traceback, live_frames, message_of
+from errdiag._capture import failure_from_exception, format_traceback, live_frames
 from errdiag._classify import is_break_request
-from errdiag._failure import MESSAGE_LIMIT, Failure, Location
+from errdiag._failure import Failure
 from errdiag._grouping import Group
 from errdiag._ranges import IndexSet
 from errdiag._scan.protocol import IDLE, POSITION, Results, Say
@@ -26,13 +24,13 @@ from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.target import Check, Target
 from errdiag._scan.worker.values import find_non_finite, undecodable_image
 from errdiag._scan.worker.walk import Layout, Walker
-from errdiag._stacks import choose_locations
-from errdiag._text import clip, encodable
+from errdiag._scan.worker.warning_collector import WarningCollector
 
 #: How long a worker goes between two messages.
 REPORT_SECONDS = 0.2
 _PROMPT_FAILURES = 2000  # this many are sent at once, lest the next sample kill the process
 _MOST_FIELDS = 200
+_LAZY_RESULTS = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
 _NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinite|infinity|non.?finite|not finite)\b", re.I)
 
 
@@ -46,7 +44,9 @@ class Examiner:
         self._stacks = bool(job.config.scan.batch_size) and target.info.style != "loader"
         # Grain leaves None in the place of an item that it has filtered out.
         self._none_is_filtered = has_base(target.dataset, "grain", "MapDataset")
+        self._never_run = _LAZY_RESULTS if target.info.style == "map" else ()
         self._walker = Walker()
+        self._warnings = WarningCollector(session.pulse, self._depth)
         self._layouts: defaultdict[Layout, list[int]] = defaultdict(list)
         self._failures = 0
         self._fields: set[str | None] = set()
@@ -58,14 +58,20 @@ class Examiner:
 
     def collect_warnings(self) -> None:
         """Called after loading, whose own warnings belong to no sample."""
-        warnings.simplefilter("always", append=True)  # last, so that the user's filters win
-        warnings.showwarning = self._on_warning
+        self._warnings.install()
 
     def examine(self, index: int, sample: Any) -> None:
         """Apply the content rules. Decoding a lazy image may raise, as the fetch might have."""
         if sample is None:
             if not self._none_is_filtered:
                 self.add_fault(Failure("empty-sample", f"the {self._unit} is None"), index, sample)
+            return
+        if type(sample) in self._never_run:
+            message = f"the sample is a {type(sample).__name__}, so none of its code has run"
+            hint = "__getitem__ must return its sample: take out the `yield` or the `async`."
+            self.add_fault(
+                Failure("empty-sample", message, hint=hint, kind="not run"), index, sample
+            )
             return
         walker = self._walker
         walker.suspect = False
@@ -162,6 +168,7 @@ class Examiner:
         tally, self.tally = self.tally, Tally()
         tally.mark_done(_as_set(done))
         tally.seconds = seconds
+        tally.groups.merge(self._warnings.take())
         for layout, indices in self._layouts.items():
             LayoutRecorder(tally.schema, _as_set(indices), stacks=self._stacks).record(layout)
         self._layouts.clear()
@@ -175,35 +182,6 @@ class Examiner:
         return (
             failure if failure.field in self._fields else dataclasses.replace(failure, field=None)
         )
-
-    def _on_warning(
-        self,
-        message: Warning | str,
-        category: type[Warning],
-        filename: str,
-        lineno: int,
-        file: object = None,
-        line: object = None,
-    ) -> None:
-        index = self._session.pulse[POSITION]
-        if index == IDLE:
-            return
-        stack = [
-            Location(frame.f_code.co_filename, number, frame.f_code.co_name)
-            for frame, number in traceback.walk_stack(sys._getframe(1))
-            if not frame.f_code.co_filename.endswith("warnings.py")
-        ]
-        text = message_of(message) if isinstance(message, Warning) else message
-        failure = Failure(
-            "python-warning",
-            encodable(clip(text, MESSAGE_LIMIT)),
-            exception_type=category.__name__,
-            locations=choose_locations(stack, self._depth),
-        )
-        group = self.tally.groups.add(failure, index)
-        if group.example is failure:
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            group.example = dataclasses.replace(failure, context=context_of(frames))
 
 
 def _is_false(verdict: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import threading
 from collections import deque
@@ -23,6 +24,7 @@ class Session:
 
     def __init__(self, channel: int, pulse: int, terminal: list[int]) -> None:
         self._socket = socket.socket(fileno=channel)
+        self._pid = os.getpid()
         self._received = bytearray()
         self._inbox: deque[Any] = deque()
         self._pausing = threading.Lock()
@@ -31,6 +33,8 @@ class Session:
         self.job: Job = self.receive()
 
     def send(self, message: object) -> None:
+        if os.getpid() != self._pid:  # a child that the user's code forked has wandered in here
+            os._exit(0)
         try:
             self._socket.sendall(encode(message))
         except OSError:

@@ -10,7 +10,7 @@ from typing import Any
 
 from errdiag._capture import live_frames, message_of
 from errdiag._failure import Failure
-from errdiag._scan.protocol import POSITION
+from errdiag._scan.protocol import POSITION, WARMING_UP
 from errdiag._scan.worker.discovery import has_base
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
@@ -46,6 +46,7 @@ class StreamReader:
         pulse, seed = self._session.pulse, self._session.job.config.scan.seed
         index, iterator = self._first, None
         streak = _Streak()
+        pulse[WARMING_UP] = 1
         while end is None or index < end:
             pulse[POSITION] = index
             if seed is not None:
@@ -60,6 +61,7 @@ class StreamReader:
                 return
             except BaseException as error:
                 failed = error
+            pulse[WARMING_UP] = 0
             yield index, item, failed
             if failed is None:
                 if streak.last is not None:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from errdiag._scan.job import Job, Style, TargetInfo, split_target
-from errdiag._scan.worker.discovery import find_dataset, has_base, look_up
+from errdiag._scan.worker.discovery import find_dataset, has_base, holds_datasets, look_up
 from errdiag._scan.worker.importing import import_user_code
 from errdiag.errors import ConfigError
 
@@ -45,13 +45,14 @@ def load_target(job: Job) -> Target:
     steps = length
     if step and length is not None and settings.batch_size:
         steps = -(-length // settings.batch_size)
+    has_torch = sys.modules.get("torch") is not None
     over_stream = style == "loader" and has_base(dataset.dataset, "torch", "IterableDataset")
     info = TargetInfo(
         name=f"{place}:{name}",
         style="steps" if step else style,
         length=steps,
         source_digest=_digest(module),
-        can_split=style == "stream" and "torch" in sys.modules and not has_base(dataset, "grain"),
+        can_split=style == "stream" and has_torch and not has_base(dataset, "grain"),
         has_sample_indices=style == "loader" and not over_stream and not step,
         steps_read_a_stream=step is not None and style != "map",
         # Each worker ends with a short batch of its own, or drops one.
@@ -92,6 +93,16 @@ def _style_and_length(dataset: Any, name: str) -> tuple[Style, int | None]:
         raise ConfigError(
             f"{name} is a mapping with the keys {', '.join(keys) or '(none)'}, not a dataset",
             hint=f"Name one of its entries, as in {name}.{keys[0] if keys else 'train'}.",
+        )
+    if holds_datasets(dataset):
+        raise ConfigError(
+            f"{name} is a {cls.__name__} of {len(dataset)} datasets or arrays, not of samples",
+            hint=f"Name one of them, as in {name}.0, or zip them into samples.",
+        )
+    if has_base(dataset, "pandas", "DataFrame"):
+        raise ConfigError(
+            f"{name} is a DataFrame, whose [index] selects a column and not a row",
+            hint='Scan the dataset that wraps it, or its rows as `.to_dict("records")`.',
         )
     if has_base(dataset, "torch", "DataLoader"):
         return "loader", _length(dataset)

@@ -9,6 +9,7 @@ This runs for every sample, so a layout is plain nested tuples, cheap to build a
 
 from __future__ import annotations
 
+import array
 import cmath
 import dataclasses
 import sys
@@ -112,7 +113,8 @@ class Walker:
         values = as_numpy(value, library)
         if values is not None:
             self._numpy(values, depth)
-        return ARRAY, values.dtype if library == "other" else value.dtype, _shape(value)
+        is_foreign = library == "other" and values is not None
+        return ARRAY, values.dtype if is_foreign else getattr(value, "dtype", ""), _shape(value)
 
     def _dict(self, value: Mapping[Any, Any], depth: int) -> Layout:
         if len(value) > _MOST_KEYS:
@@ -180,7 +182,7 @@ def _as_plain_container(value: Any) -> dict[Any, Any] | list[Any] | tuple[Any, .
     if isinstance(value, tuple):
         names = getattr(value, "_fields", None)
         return dict(zip(names, value, strict=False)) if names else tuple(value)
-    if isinstance(value, list | set | frozenset | deque):
+    if isinstance(value, list | set | frozenset | deque | array.array):
         return list(value)
     if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
         fields = getattr(cls, "__attrs_attrs__", None) or dataclasses.fields(cls)
@@ -197,7 +199,7 @@ def _decode_image(image: Any, depth: int) -> Layout:
     return IMAGE, image.mode, image.size
 
 
-def _shape(array: Any) -> tuple[int, ...]:
-    if getattr(array, "is_nested", False):
-        return (array.size(0),)
-    return tuple(array.shape)
+def _shape(value: Any) -> tuple[int, ...]:
+    if getattr(value, "is_nested", False):
+        return (value.size(0),)
+    return tuple(value.shape)
