@@ -9,8 +9,8 @@ from command import valid
 from junitparser import JUnitXml
 from made_reports import finding, report
 
-from errdiag import __version__
-from errdiag._cli import main, output
+from errdiag import __version__, _cli
+from errdiag._cli import output
 from errdiag._cli.output import Output
 from errdiag._render import FORMATS
 from errdiag._rules import RULES
@@ -38,10 +38,7 @@ def run(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["errdiag", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return (ended.value.code or 0, *capsys.readouterr())
+        return (_cli.run(list(arguments)) or 0, *capsys.readouterr())
 
     return run
 

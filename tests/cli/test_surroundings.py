@@ -141,7 +141,7 @@ def on_a_terminal(errdiag, columns, **environment):
     with open(controller, "rb", buffering=0) as screen, contextlib.suppress(OSError):
         while block := screen.read(65536):
             drawn += block
-    assert process.wait() == 1
+    assert process.wait() == 1, drawn[-2000:]
     return drawn.decode()
 
 
