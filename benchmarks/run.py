@@ -6,6 +6,7 @@ Exits with 1 if a limit is exceeded. Every bench_*.py beside this file is an are
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import statistics
 import sys
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import Growth, Row
+
+import errdiag
 
 AREAS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
@@ -66,6 +69,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.areas) - set(AREAS):
         parser.error(f"no such area: {', '.join(sorted(unknown))}")
+    compileall.compile_dir(Path(errdiag.__file__).parent, quiet=1)  # as an install does
     all_held = True
     for table in [options.only] if options.only else HEADS:
         print(f"\n| {' | '.join(HEADS[table])} |\n{'|---' * len(HEADS[table])}|")

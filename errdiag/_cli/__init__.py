@@ -15,7 +15,7 @@ from errdiag._cli.explain import explain
 from errdiag._cli.logs import logs
 from errdiag._cli.merge import merge
 from errdiag._cli.output import Output
-from errdiag._cli.plain_values import PlainValuesCommand
+from errdiag._cli.plain_values import PlainValuesCommand, PlainValuesGroup
 from errdiag._cli.runner import refused
 from errdiag._cli.scan import scan
 from errdiag._version import __version__
@@ -45,6 +45,7 @@ def run(arguments: list[str]) -> int:
 
 def _application(arguments: list[str]) -> typer.Typer:
     application = typer.Typer(
+        cls=PlainValuesGroup,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},

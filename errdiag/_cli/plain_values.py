@@ -8,16 +8,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 
 class PlainValuesCommand(TyperCommand):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        parameter: Any
-        for parameter in self.params:
-            if hasattr(parameter, "get_runtime_param") and hasattr(parameter, "type_descriptor"):
-                parameter.get_runtime_param = _Shortcut(parameter)
+    def get_params(self, ctx: Any) -> Any:
+        return _with_shortcuts(super().get_params(ctx))
+
+
+class PlainValuesGroup(TyperGroup):
+    def get_params(self, ctx: Any) -> Any:
+        return _with_shortcuts(super().get_params(ctx))
+
+
+def _with_shortcuts(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        hook = getattr(parameter, "get_runtime_param", None)
+        if hook and not isinstance(hook, _Shortcut) and hasattr(parameter, "type_descriptor"):
+            parameter.get_runtime_param = _Shortcut(parameter)
+    return parameters
 
 
 class _Shortcut:
