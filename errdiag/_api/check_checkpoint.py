@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
-from errdiag._api import ConfigSource, resolve_config
+from errdiag._api import ConfigSource, listed, make_gate, resolve_config
 from errdiag._checkpoints.engine import Request, run_checkpoint_check
 from errdiag._config import override
+from errdiag._failure import Severity
 from errdiag._files import StrPath
-from errdiag._gate import Gate
 from errdiag._monitor import Monitor
 from errdiag._report import Report
 from errdiag.errors import InvalidArgumentError
@@ -27,6 +28,9 @@ def check_checkpoint(
     write_manifest: StrPath | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    fail_on: Severity | None = None,
+    ignore: Sequence[str] = (),
+    baseline: StrPath | None = None,
     config: ConfigSource = None,
 ) -> Report:
     """Validate a checkpoint file, a checkpoint folder or a run folder, as `check-ckpt` does.
@@ -46,6 +50,9 @@ def check_checkpoint(
         write_manifest: Where to record such sums, if the checkpoint passes.
         workers: The number of threads that read tensor data.
         ray: The address of a Ray cluster that reads tensor data in their place, or "local".
+        fail_on: "warning" makes warnings fail the report too.
+        ignore: Rule ids and fingerprints to tolerate, also in choosing the newest good step.
+        baseline: An earlier JSON report, whose findings are tolerated.
         config: A config file. The options above win over it.
 
     Returns:
@@ -72,9 +79,9 @@ def check_checkpoint(
         latest_good=latest_good,
         list_tensors=list_tensors,
         write_manifest=_text(write_manifest),
-        ignore=settings.gate.ignore,
+        ignore=[*settings.gate.ignore, *listed(ignore)],
     )
-    gate = Gate(settings.gate, "check-ckpt")
+    gate = make_gate(settings, "check-ckpt", fail_on=fail_on, ignore=ignore, baseline=baseline)
     report = run_checkpoint_check(request, checkpoint, Monitor())
     if report.error:
         raise InvalidArgumentError(report.error.message, hint=report.error.hint)

@@ -125,8 +125,11 @@ class Checker:
             if not decides and not self.config.all_steps and self.errors(inspection):
                 inspection.jobs.clear()  # it has failed already
             else:
+                has_values = config.deep and bool(inspection.jobs)
                 self.finish(inspection, compare=is_wanted)
-                result.is_deep = config.deep
+                result.is_deep = has_values
+        if self.manifest:
+            self.manifest.take(step.entry)  # what is left is checked outside the steps
         if errors := self.errors(inspection):
             is_uncommitted = any(error.rule == "uncommitted" for error in errors)
             result.verdict = "uncommitted" if is_uncommitted else "damaged"

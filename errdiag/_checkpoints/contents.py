@@ -62,7 +62,7 @@ def read_files(
         inspection.formats[label or contents.format] = None
         inspection.faults += contents.faults
         inspection.caveats |= dict.fromkeys(contents.caveats)
-        blob = _HUB_BLOB.fullmatch(file.link or "")
+        blob = _HUB_BLOB.fullmatch(file.link or "") if contents.tensors else None
         if contents.tensors and not contents.has_checksums and not blob:
             inspection.unsummed[contents.format] = None
         if inspection.config.deep:

@@ -13,7 +13,6 @@ from errdiag._checkpoints.faults import Stopped
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.storage import Entry, open_entry, reason
 from errdiag._config import CheckpointConfig
-from errdiag._files import check_writable
 from errdiag._monitor import Monitor
 from errdiag._report import Report
 from errdiag._text import counted
@@ -36,7 +35,9 @@ def run_checkpoint_check(request: Request, config: CheckpointConfig, monitor: Mo
         if request.latest_good:
             hint = "Write the manifest of the step that --latest-good prints."
             raise ConfigError("--write-manifest cannot be used with --latest-good", hint=hint)
-        check_writable(request.write_manifest, "manifest")
+        from errdiag._checkpoints.manifest import check_replaceable
+
+        check_replaceable(request.write_manifest)
     top = Inspection(open_entry(request.path), config, monitor)
     checker = Checker(config, monitor, request.ignore)
     if config.manifest is not None:

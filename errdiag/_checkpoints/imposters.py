@@ -22,6 +22,8 @@ _OTHER_FORMATS = {
 
 def other_format(head: bytes) -> str | None:
     """The name of a well-known format, to follow "is"."""
+    if head[257:262] == b"ustar":
+        return "a tar archive"
     return next((name for mark, name in _OTHER_FORMATS.items() if head.startswith(mark)), None)
 
 

@@ -68,12 +68,15 @@ class Inspection:
     ) -> None:
         self.faults.append(Fault(rule, path, text, tensor, severity, category, hint))
 
-    def look_at(self, file: Entry, *, shard: bool = False) -> None:
+    def poll(self) -> None:
         if self.monitor.stop_signal:
             raise Stopped
         if self.monitor.wants_progress():
             activity = f"Reading headers in {self.root.name}"
             self.monitor.show(Progress(activity=activity, unit="file", done=len(self.files)))
+
+    def look_at(self, file: Entry, *, shard: bool = False) -> None:
+        self.poll()
         self.files[file.path] = file.size
         self.claimed.add(file.path)
         if shard:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from errdiag._checkpoints.deep.jobs import DigestJob, Job
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.walk import is_hidden
-from errdiag._files import read_text, write_atomically
-from errdiag._text import counted
+from errdiag._files import check_writable, read_text, write_atomically
+from errdiag._text import counted, decode
 from errdiag.errors import ConfigError
 
 _LIMIT = 1 << 30
@@ -51,6 +52,18 @@ class Manifest:
         top = _name(self._target, root.path)
         names = [n for n in self._left if root is self._target or f"{n}/".startswith(f"{top}/")]
         return {name: self._left.pop(name) for name in names}
+
+
+def check_replaceable(path: str) -> None:
+    """A slip such as `--write-manifest model.safetensors` must not cost the checkpoint."""
+    check_writable(path, "manifest")
+    if not os.path.isfile(path):
+        return
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = decode(file.read(1024)).strip()
+        if head and not any(pattern.match(head) for pattern in _LINES):
+            message = f"{path} exists and is not a manifest"
+            raise ConfigError(message, hint="Give --write-manifest a new name.")
 
 
 def files_to_record(target: Entry, manifest_path: str) -> list[Entry]:

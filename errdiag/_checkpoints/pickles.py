@@ -207,13 +207,15 @@ class _Machine:
     def extend(self, values: Any) -> None:
         target = self._stack[-1]
         if isinstance(target, Instance):
-            target = target.items = target.items or []
+            target.items = target.items or []
+            target = target.items
         target.extend(values)
 
     def update(self, values: Any) -> None:
         target = self._stack[-1]
         if isinstance(target, Instance):
-            target = target.entries = target.entries or {}
+            target.entries = target.entries or {}
+            target = target.entries
         target.update(zip(map(_key, values[::2]), values[1::2], strict=True))
 
     def new_dict(self) -> Any:

@@ -20,7 +20,7 @@ TEMPORARY = (
 _WORD = r"(?i:steps?|checkpoint|ckpt|chkpt|iter|iteration|epoch|update|snapshot)"
 _NUMBER = r"(\d{1,18})"
 _STEP_FOLDER = re.compile(rf"((?:.*{_WORD}|run)[-_=]?|){_NUMBER}()")
-_ANY_NUMBERED = re.compile(rf"(.*?){_NUMBER}()")
+_numbered = re.compile(rf"(.*?){_NUMBER}()").fullmatch
 _STEP_FILES = (
     re.compile(rf"(?:.*[-_])?(step=){_NUMBER}(?:[-_].*)?({_WEIGHTS_SUFFIX})"),  # Lightning
     re.compile(rf"((?:.*{_WORD})[-_=]?){_NUMBER}({_WEIGHTS_SUFFIX})"),
@@ -46,9 +46,11 @@ def find_runs(folder: Entry, inspection: Inspection) -> Iterator[Run]:
     if "latest" in folder.children and "training_args.bin" in folder.children:
         return  # one Trainer step, with DeepSpeed's tag inside it
     series: dict[tuple[str, str], list[Step]] = {}
-    for entry in inspection.unclaimed(folder):
+    entries = inspection.unclaimed(folder)
+    prefixes = {m[1] for e in entries if _is_orbax(e) and (m := _numbered(_final_name(e.name)))}
+    for entry in entries:
         name = _final_name(entry.name)
-        if match := _match_step(entry, name):
+        if match := _match_step(entry, name, prefixes):
             reason = "was never committed: it still has its temporary name"
             step = Step(entry, int(match[2]), reason if name != entry.name else None)
             series.setdefault((match[1], match[3]), []).append(step)
@@ -76,12 +78,20 @@ def _final_name(name: str) -> str:
     return re.sub(rf"^tmp-|{_ORBAX_TEMPORARY}|{_TEMPORARY_SUFFIX}$", "", name)
 
 
-def _match_step(entry: Entry, name: str) -> re.Match[str] | None:
+def _is_orbax(entry: Entry) -> bool:
+    is_candidate = entry.is_folder and entry.name[-1:].isdigit()
+    return ".orbax-checkpoint-tmp" in entry.name or (
+        is_candidate and _has(entry, "_CHECKPOINT_METADATA")
+    )
+
+
+def _match_step(entry: Entry, name: str, orbax_prefixes: set[str]) -> re.Match[str] | None:
+    """The groups are the prefix, the number and the suffix. Orbax's manager takes any prefix."""
     if not entry.is_folder:
         match = next(filter(None, (pattern.fullmatch(name) for pattern in _STEP_FILES)), None)
         return match or (_STEP_FOLDER.fullmatch(name) if entry.kind == "dangling" else None)
-    if _has(entry, "_CHECKPOINT_METADATA") or ".orbax-checkpoint-tmp" in entry.name:
-        return _ANY_NUMBERED.fullmatch(name)  # a manager takes any prefix
+    if (match := _numbered(name)) and match[1] in orbax_prefixes:
+        return match
     match = _STEP_FOLDER.fullmatch(name)
     if match and not re.search(_WORD, match[1]) and _holds_steps(entry):
         return None  # `run-2/checkpoint-500`: one run among several

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 Kind = Literal["file", "folder", "dangling", "special"]
 
 BLOCK = 1 << 20  # stays in a core's cache between the read and the checks
-_REMOTE_BLOCK = 4 * BLOCK
+REMOTE_BLOCK = 4 * BLOCK
 _REMOTE_BLOCKS_AHEAD = 3
 _REQUESTS_AT_ONCE = 16
 _RETRY_SLEEPS = (0.2, 1.0)
@@ -87,10 +87,9 @@ class Entry:
 class Reader:
     """Streams ranges of one file, for one thread."""
 
-    def __init__(self, file: Entry, buffer: memoryview, needed_until: int) -> None:
+    def __init__(self, file: Entry, buffer: memoryview) -> None:
         self.file = file
         self._buffer = buffer
-        self._needed_until = needed_until
         self._descriptor = None if file.is_remote else os.open(file.location, os.O_RDONLY)
         self._fetched_at, self._fetched = 0, b""
 
@@ -107,11 +106,13 @@ class Reader:
             return data
         start = offset - self._fetched_at
         if start < 0 or start + length > len(self._fetched):
-            # One request serves the many small tensors that follow.
-            ahead = min(_REMOTE_BLOCK, self._needed_until - offset)
-            self._fetched = self.file.read(offset, max(length, ahead))
-            self._fetched_at, start = offset, 0
+            return self.file.read(offset, length)
         return self._fetched[start : start + length]
+
+    def prefetch(self, offset: int, length: int) -> None:
+        """One request then serves the many small reads within that range."""
+        if self.file.is_remote:
+            self._fetched_at, self._fetched = offset, self.file.read(offset, length)
 
     def blocks(self, offset: int, length: int) -> Iterator[memoryview]:
         """A range in blocks of `BLOCK` bytes, each valid until the next is asked for."""
@@ -129,14 +130,14 @@ class Reader:
             yield block
 
     def _fetch_ahead(self, start: int, stop: int) -> Iterator[bytes]:
-        if stop - start <= _REMOTE_BLOCK:
+        if stop - start <= REMOTE_BLOCK:
             yield self.read(start, stop - start)
             return
 
         def fetch(offset: int) -> bytes:
-            return self.file.read(offset, min(_REMOTE_BLOCK, stop - offset))
+            return self.file.read(offset, min(REMOTE_BLOCK, stop - offset))
 
-        yield from in_threads(fetch, range(start, stop, _REMOTE_BLOCK), _REMOTE_BLOCKS_AHEAD)
+        yield from in_threads(fetch, range(start, stop, REMOTE_BLOCK), _REMOTE_BLOCKS_AHEAD)
 
 
 def open_entry(path: str) -> Entry:
@@ -144,7 +145,7 @@ def open_entry(path: str) -> Entry:
     path = path.removeprefix("file://")
     try:
         entry = _remote(path.rstrip("/")) if "://" in path else _local_root(path)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError):
         raise InvalidArgumentError(
             f"{path or 'the empty path'} does not exist",
             hint="Give a checkpoint file or folder, a run folder, or an s3:// or gs:// address.",
@@ -183,7 +184,9 @@ def reason(error: OSError) -> str:
 
 
 def _local_root(path: str) -> Entry:
-    os.stat(path, follow_symlinks=False)
+    if "\0" in path:
+        raise FileNotFoundError(path)
+    os.lstat(path)
     parent, name = os.path.split(path.rstrip("/"))
     if name in ("", ".", "..") or os.path.isdir(path):
         location = os.path.realpath(path)

@@ -35,8 +35,9 @@ def build_report(
     failed = {placed.fault.path for placed in faults if placed.severity == "error"}
     files = {path for inspection in (*deciding, *others) for path in inspection.files}
     report.checked, report.failed = len(files | failed), len(failed)
-    report.headline = next((_headline(run, latest_good) for run in runs if not signal), None)
-    report.notes = [*dict.fromkeys(_notes(deciding, checker))]
+    worst = [run for run in runs if len(runs) == 1 or run.picked is not run.latest_good]
+    report.headline = _headline(worst[0], latest_good) if worst and not signal else None
+    report.notes = [*dict.fromkeys(note for inspection in deciding for note in inspection.notes)]
     report.not_checked = [*dict.fromkeys(_not_checked(deciding, checker, latest_good))]
     report.details["checkpoint"] = _details(top, deciding, checker, good, listing)
     if signal:
@@ -82,13 +83,6 @@ def _headline(run: RunResult, latest_good: bool) -> str:
     return f"A resume picks {picked.step.entry.path}, which is {picked.verdict}. {newest}"
 
 
-def _notes(deciding: list[Inspection], checker: Checker) -> Iterator[str]:
-    for inspection in deciding:
-        yield from inspection.notes
-    if checker.config.world_size and not any(inspection.saved_by for inspection in deciding):
-        yield "It is not tied to the ranks that saved it, so any world size can load it."
-
-
 def _not_checked(deciding: list[Inspection], checker: Checker, latest_good: bool) -> Iterator[str]:
     steps = [result for run in checker.runs for result in run.steps]
     if not checker.config.deep:
@@ -106,6 +100,8 @@ def _not_checked(deciding: list[Inspection], checker: Checker, latest_good: bool
         )
     for inspection in deciding:
         yield from inspection.caveats
+    if checker.config.world_size and not any(inspection.saved_by for inspection in deciding):
+        yield "the world size, as this format does not tie a checkpoint to the ranks that saved it"
     unknown = [file for inspection in deciding for file in inspection.unknown]
     for file in sorted(unknown, key=lambda file: -file.size)[:_MOST_UNKNOWN]:
         yield f"{file.path} ({byte_size(file.size)}), which is in no known format"

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeGuard
 Shape = tuple[int, ...]
 
 _NAMES_BY_BITS = {
+    1: "int1 uint1",
     2: "int2 uint2",
     4: "int4 uint4 float4_e2m1fn",
     6: "float6_e2m3fn float6_e3m2fn",
     8: "bool int8 uint8 qint8 quint8 quint4x2 quint2x4 bits8 float4_e2m1fn_x2 float8_e3m4 "
     "float8_e4m3 float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz "
-    "float8_e8m0fnu",
+    "float8_e5m3fnu float8_e8m0fnu",
     16: "int16 uint16 bits16 float16 bfloat16",
-    32: "int32 uint32 qint32 float32 complex32",
+    32: "int32 uint32 qint32 float32 complex32 bcomplex32",
     64: "int64 uint64 float64 complex64",
     128: "complex128",
 }

@@ -41,6 +41,7 @@ def is_hidden(entry: Entry) -> bool:
 def _walk(
     folder: Entry, inspection: Inspection, runs: list[Run] | None, seen: set[str], depth: int
 ) -> None:
+    inspection.poll()
     real = _real(folder)
     if real in seen:
         return
@@ -62,7 +63,7 @@ def _walk(
             inspection.claim([entry])
             text = "is what an unfinished save or download left"
             inspection.fail("uncommitted", entry.path, text, severity="warning")
-        rest = [entry for entry in inspection.unclaimed(folder) if _real(entry) not in seen]
+        rest = [e for e in inspection.unclaimed(folder) if not e.link or _real(e) not in seen]
         _check_files([entry for entry in rest if _may_hold_tensors(entry)], inspection)
         for entry in sorted(rest, key=lambda entry: entry.link is not None):
             if entry.is_folder:
@@ -75,6 +76,8 @@ def _real(entry: Entry) -> str:
 
 
 def _may_hold_tensors(entry: Entry) -> bool:
+    if entry.kind == "dangling" and "blobs/" in (entry.link or ""):
+        return True  # whatever it was, the hub cache has lost it
     if entry.is_folder or _NEVER_WEIGHTS.fullmatch(entry.name):
         return False
     is_named_so = format_by_name(entry.name) or format_by_name(entry.name, likely=True)

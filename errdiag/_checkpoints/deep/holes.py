@@ -161,7 +161,10 @@ def _is_trained_matrix(span: Span) -> bool:
 
 
 def _fault(file: Entry, run: ZeroRun, severity: Severity) -> Fault:
-    start, stop = _snapped(run.start, run.first, -1), _snapped(run.stop, run.last, 1)
+    start, stop = (
+        round(edge / PAGE) * PAGE if _on_page(edge, span) else _snapped(edge, span, side)
+        for edge, span, side in ((run.start, run.first, -1), (run.stop, run.last, 1))
+    )
     first, last = run.first.tensor.name, run.last.tensor.name
     where = f"in {first}" if first == last else f"from {first} to {last}"
     text = f"has {stop - start:,} zero bytes at offset {start:,}, {where}"

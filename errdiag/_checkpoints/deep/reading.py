@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,12 +16,13 @@ from errdiag._checkpoints.deep.jobs import Job
 from errdiag._checkpoints.deep.values import Tally, count_non_finite
 from errdiag._checkpoints.deep.zeros import PAGE, SECTOR, ZeroRun, zero_runs
 from errdiag._checkpoints.faults import Damage, OverLimit
-from errdiag._checkpoints.storage import BLOCK, Reader
+from errdiag._checkpoints.storage import BLOCK, REMOTE_BLOCK, Reader
 from errdiag._checkpoints.tensors import Span, Tensor
 
 Task = Sequence[Job]
 
 _RUNS_PER_SPAN = 16  # that are kept, in one task, of those that start off a page
+_ZIP_HEADER = 512  # comes before the data of a record, and is not in the length of its job
 _buffers = threading.local()
 
 
@@ -130,25 +132,39 @@ def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) ->
         _buffers.block = _aligned_buffer()
     for _, group in groupby(task, key=lambda job: job.file.location):
         jobs = list(group)
-        file = jobs[0].file
         try:
-            reader = Reader(file, _buffers.block, max(job.offset + job.length for job in jobs))
-            try:
-                _run_jobs(jobs, Reading(reader, result, on_read))
-            finally:
-                reader.close()
+            with contextlib.closing(Reader(jobs[0].file, _buffers.block)) as reader:
+                _run_jobs(jobs, reader, Reading(reader, result, on_read))
         except (OSError, OverLimit) as error:
-            result.errors.append((file.path, error))
+            result.errors.append((jobs[0].file.path, error))
     return result
 
 
-def _run_jobs(jobs: list[Job], reading: Reading) -> None:
-    for job in jobs:
-        try:
-            job.run(reading)
-        except Damage as damage:
-            reading.report(damage.with_traceback(None))
+def _run_jobs(jobs: list[Job], reader: Reader, reading: Reading) -> None:
+    for batch in _neighbours(jobs):
+        length = batch[-1].offset + batch[-1].length - batch[0].offset
+        if 0 < length <= REMOTE_BLOCK:
+            reader.prefetch(batch[0].offset, length + _ZIP_HEADER)
+        for job in batch:
+            try:
+                job.run(reading)
+            except Damage as damage:
+                reading.report(damage.with_traceback(None))
     reading.close()
+
+
+def _neighbours(jobs: list[Job]) -> Iterator[list[Job]]:
+    """Batches that one request can fetch, and large jobs on their own."""
+    batch: list[Job] = []
+    for job in jobs:
+        if (
+            batch
+            and not batch[-1].offset <= job.offset <= batch[0].offset + REMOTE_BLOCK - job.length
+        ):
+            yield batch
+            batch = []
+        batch.append(job)
+    yield batch
 
 
 def _aligned_buffer() -> memoryview:

@@ -10,6 +10,7 @@ import numpy as np
 
 from errdiag._checkpoints.faults import Fault
 from errdiag._checkpoints.tensors import Span, Tensor, item_size
+from errdiag._failure import Severity
 from errdiag._text import counted
 
 # The bytes of one real number, the least magnitude that is not finite, and whether that one is
@@ -25,10 +26,12 @@ _FLOATS = {
     "float64": (8, 0x7FF0 << 48, True),
 }
 _FLOATS |= {f"complex{2 * bits}": _FLOATS[f"float{bits}"] for bits in (16, 32, 64)}
+_FLOATS["bcomplex32"] = _FLOATS["bfloat16"]
 _ONLY_NAN = {
     "float8_e4m3fnuz": 0x80,
     "float8_e4m3b11fnuz": 0x80,
     "float8_e5m2fnuz": 0x80,
+    "float8_e5m3fnu": 0xFF,
     "float8_e8m0fnu": 0xFF,
 }
 _INTEGERS = {
@@ -41,8 +44,9 @@ _largest = np.maximum.reduce
 _LEARNED = re.compile(r"(?i)(weight|kernel|embedding|exp_avg\w*|\b(mu|nu)\..*)$")
 _MASK = re.compile(r"(?i)mask|causal|alibi")
 # Records of the best or the extreme so far start at infinity, and hold NaN until first set.
-_RECORD = re.compile(r"(?i)best|kth_value|(min|max)_val|metric|score|loss(?!_?scale)|early_?stop")
-_PARAMETER = re.compile(r"(?i)param|model|module|state_dict|scale|bias")
+_RECORD = re.compile(r"(?i)best|kth_value|metric|score|loss|early_?stop")
+_OBSERVER = re.compile(r"\b(min|max)_vals?$")
+_OF_A_LAYER = re.compile(r"(?i)(bias|scale|gamma|beta|running_\w+)$|\bparams\.")
 _SMALL = 64
 _HINT = (
     "Training diverged or overflowed before this save, or the bytes were damaged. Resume from an "
@@ -102,12 +106,9 @@ def count_non_finite(block: memoryview, span: Span, position: int, path: str) ->
 def judge_values(tensor: Tensor, tally: Tally) -> Fault | None:
     """None where such values are there by design."""
     name, infinite = tensor.name, tally.positive + tally.negative
-    is_learned = _LEARNED.search(name) is not None
-    is_record = not is_learned and _RECORD.search(name) is not None
-    if not tally.nan and not is_learned and (is_record or _is_mask(tensor, tally)):
+    severity = _severity(tensor, tally)
+    if severity is None:
         return None
-    is_statistic = tensor.elements == 1 and not is_learned and not _PARAMETER.search(name)
-    is_doubtful = (is_record and tensor.elements <= _SMALL) or (is_statistic and not tally.nan)
     counts = (
         f"{tally.nan:,} NaN" if tally.nan else "",
         f"{infinite:,} infinite" if infinite else "",
@@ -116,17 +117,27 @@ def judge_values(tensor: Tensor, tally: Tally) -> Fault | None:
         f"has values that are not finite in {name}: {' and '.join(filter(None, counts))} "
         f"of {counted(tensor.elements, f'{tensor.dtype} value')}"
     )
-    severity: Any = "warning" if is_doubtful else "error"
     return Fault("non-finite", tally.path, text, name, severity, "tensor", _HINT)
 
 
-def _is_mask(tensor: Tensor, tally: Tally) -> bool:
-    if _MASK.search(".".join(tensor.name.split(".")[-2:])):
-        return True
-    if tally.positive or tally.negative == tensor.elements:
-        return False
+def _severity(tensor: Tensor, tally: Tally) -> Severity | None:
+    name = tensor.name
+    if _LEARNED.search(name):
+        return "error"
+    is_small_record = tensor.elements <= _SMALL and _RECORD.search(name)
+    if _OBSERVER.search(name) or (is_small_record and not _OF_A_LAYER.search(name)):
+        return "warning" if tally.nan else None
+    if tally.nan:
+        return "error"
+    if _MASK.search(".".join(name.split(".")[-2:])):
+        return None
     # Overflow has both signs and spares most values. The rest of a mask is zeros, or a bias.
-    return not tally.ordinary or (len(tensor.shape) > 1 and 4 * tally.negative >= tensor.elements)
+    if not tally.positive and tally.negative < tensor.elements:
+        if len(tensor.shape) > 1 and (not tally.ordinary or 4 * tally.negative >= tensor.elements):
+            return None
+        if not tally.ordinary:
+            return "warning"
+    return "warning" if tensor.elements == 1 and not _OF_A_LAYER.search(name) else "error"
 
 
 def _in_view(span: Span, first: int, count: int, per_element: int) -> Any:

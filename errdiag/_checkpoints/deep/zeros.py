@@ -46,6 +46,15 @@ def zero_runs(block: memoryview) -> Iterator[tuple[int, int]]:
         yield size - _zeros_before(block, size), size
 
 
+def holes_in_compressed(data: bytes, offset: int) -> Iterator[range]:
+    """`data` lies at `offset` of its file. Up to 2 KiB of zeros can pass through zstd unchanged."""
+    for start, stop in zero_runs(memoryview(data)) if data else ():
+        run = range(offset + start, offset + stop)
+        meets_a_page = -run.start % PAGE < 2 or run.stop % PAGE < 2
+        if len(run) >= (SECTOR if meets_a_page else 3 * PAGE // 4):
+            yield run
+
+
 def _zeros_after(block: memoryview, offset: int) -> int:
     near = bytes(block[offset : offset + SECTOR])
     return len(near) - len(near.lstrip(b"\0"))

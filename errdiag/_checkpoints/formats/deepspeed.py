@@ -153,20 +153,22 @@ def _check_lengths(
     folder: Entry, inspection: Inspection, model: _Model, partitions: list[_Partition]
 ) -> None:
     ranks = len(partitions)
-    lengths = [p.lengths for p in partitions if p.lengths and len(p.lengths) == len(model.groups)]
-    for number, group in enumerate(model.groups if len(lengths) == ranks else ()):
-        sizes = [math.prod(shape) for shape in group.values()]
-        if partitions[0].is_stage_3:
-            needed = sum(-(-size // ranks) for size in sizes)
-            for partition, held in zip(partitions, lengths, strict=True):
-                if held[number] != needed:
-                    text = f"has {held[number]:,} weights of group {number}, not {needed:,}"
-                    inspection.fail("shard-mismatch", partition.file.path, text)
-            continue
-        total = sum(held[number] for held in lengths)
-        padding = sum(partitions[0].paddings[number : number + 1])
-        if not sum(sizes) <= total <= sum(sizes) + padding + 2 * ranks:  # ranks align to two
-            text = f"has partitions with {total:,} weights of group {number}, not {sum(sizes):,}"
+    lengths = [partition.lengths for partition in partitions if partition.lengths]
+    groups = [[math.prod(shape) for shape in group.values()] for group in model.groups]
+    if len(lengths) < ranks or not groups:
+        return
+    if partitions[0].is_stage_3:  # which cuts large groups into several
+        needed = sum(-(-size // ranks) for sizes in groups for size in sizes)
+        for partition, held in zip(partitions, map(sum, lengths), strict=True):
+            if held not in (0, needed):  # an offloaded partition is kept elsewhere
+                text = f"has {held:,} weights, and a partition of this model has {needed:,}"
+                inspection.fail("shard-mismatch", partition.file.path, text)
+        return
+    for number, needed in enumerate(map(sum, groups)):
+        total = sum(sum(held[number : number + 1]) for held in lengths)
+        padding = sum(partitions[0].paddings[number : number + 1]) + 2 * ranks  # ranks align to two
+        if not needed <= total <= needed + padding:
+            text = f"has partitions with {total:,} weights of group {number}, not {needed:,}"
             inspection.fail("shard-mismatch", folder.path, text)
 
 

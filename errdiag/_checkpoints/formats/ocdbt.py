@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
+from errdiag._checkpoints import imposters
 from errdiag._checkpoints.faults import HEADER_LIMIT, Damage, OverLimit, cut_short
 from errdiag._checkpoints.formats.zarr import Value
 from errdiag._checkpoints.inspection import Inspection
@@ -62,7 +64,7 @@ def plain_reason(error: ValueError) -> str:
 def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Database | None:
     """None, and a fault, if any of the index is lost: which keys exist is then unknown."""
     import_tensorstore()
-    top = inspection.parse(manifest, lambda file: _dump(file, None))
+    top = inspection.parse(manifest, _dump)
     if top is None:
         return None
     root = top["versions"][-1]["root"].get("location") if top.get("versions") else None
@@ -73,7 +75,7 @@ def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Dat
     while pending:
         prefix, location = pending.pop()
         file = inspection.require(folder, location.path, "; it holds the index of the arrays")
-        node = file and inspection.parse(file, lambda file, at=location: _dump(file, at))  # type: ignore[misc]
+        node = file and inspection.parse(file, partial(_dump, location=location))
         if not file or not node:
             is_whole = False
             continue
@@ -93,7 +95,7 @@ def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Dat
     return database if is_whole else None
 
 
-def _dump(file: Entry, location: _Location | None) -> Any:
+def _dump(file: Entry, location: _Location | None = None) -> Any:
     offset, length = (location.offset, location.length) if location else (0, file.size)
     if offset + length > file.size:
         raise cut_short(file.size, offset + length)
@@ -124,11 +126,8 @@ def _check_data_file(
         database.lost.add(file.path)
     elif file.size < needed:
         key = next(key for key, place in values if place.offset + place.length > file.size)
-
-        def fail(file: Entry) -> None:
-            raise cut_short(file.size, needed, _array_of(key))
-
-        inspection.parse(file, fail)
+        pointer = file.size < imposters.HEAD and imposters.lfs_pointer(file.read(0, file.size))
+        inspection.record(file.path, pointer or cut_short(file.size, needed, _array_of(key)))
         database.lost.add(file.path)
     else:
         inspection.look_at(file, shard=True)

@@ -16,6 +16,7 @@ from errdiag._failure import Json
 _RECORD, _MARKER = "_CHECKPOINT_METADATA", "commit_success.txt"
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+_OCDBT = re.compile(r"manifest\.ocdbt|ocdbt\.process_\w+")
 _TREE_HANDLER = re.compile(r"(?i).*(pytree|standard)\w*handler")
 _JSON_HANDLER = re.compile(r"(?i).*json\w*handler")
 
@@ -27,8 +28,8 @@ def check(folder: Entry, inspection: Inspection) -> None:
     inspection.formats["Orbax"] = None
     if "orbax.checkpoint" in folder.children:
         inspection.require(folder, _RECORD, "; the v1 loader needs it", "missing-metadata")
-    if is_tree:
-        with inspection.harmless("a tree loads without it"):
+    if is_tree or "orbax.checkpoint" in folder.children:
+        with inspection.harmless("the loader can do without what it says"):
             record = inspection.json(folder.find(_RECORD))
     else:
         record = inspection.json(folder.find(_RECORD))
@@ -116,7 +117,9 @@ def _check_item(item: Entry, inspection: Inspection, handler: str) -> None:
 
 def _check_tree(folder: Entry, inspection: Inspection) -> None:
     inspection.unsummed["Orbax"] = None
-    old = folder.find("checkpoint")
+    old = next(
+        (file for file in inspection.unclaimed(folder, "checkpoint") if not file.is_folder), None
+    )
     if old is None:
         inspection.require(folder, "_METADATA", "; it lists the leaves", "missing-metadata")
     metadata = inspection.json(folder.find("_METADATA"), _read_leaves) or {}
@@ -125,7 +128,7 @@ def _check_tree(folder: Entry, inspection: Inspection) -> None:
     if written := folder.find("array_metadatas"):
         files = inspection.unclaimed(written, r"process_\w+")
         list(inspection.parse_all(files, read_object, binary=False))
-    uses_ocdbt = metadata.get("use_ocdbt") or any("ocdbt" in name for name in folder.children)
+    uses_ocdbt = metadata.get("use_ocdbt") or any(map(_OCDBT.fullmatch, folder.children))
     lost: set[str] = set()
     folders = [entry for entry in folder.children.values() if entry.is_folder]
     inspection.claim(folders)

@@ -37,7 +37,7 @@ def read(file: Entry) -> Contents:
         return _read_zip(file)
     if _LEGACY_MAGIC.to_bytes(10, "little") in head:
         return _read_legacy(file)
-    if other := imposters.other_format(head):
+    if other := imposters.other_format(file.read(0, 512)):
         raise Foreign(f"is {other}, not a torch.save file")
     if len(head) < 15 and (torch_zip.MAGIC.startswith(head) or head.startswith(b"\x80\x02\x8a")):
         raise Damage("truncated", f"has only {counted(file.size, 'byte')}")

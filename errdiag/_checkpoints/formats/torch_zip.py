@@ -134,6 +134,9 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
             raise Damage("truncated", text) from None
         raise Damage("corrupt", f"has a broken zip directory: {error}") from None
     top = members[0].filename.partition("/")[0] + "/" if members else ""
+    pickles = [m.filename for m in members if m.filename.rpartition("/")[2] == "data.pkl"]
+    if pickles and not any(name.startswith(top) for name in pickles):
+        raise Damage("corrupt", "is a zip whose records are not all in one top folder")
     if members and not members[0].filename.startswith(top):
         raise Foreign("is a zip archive that torch.save did not write")
     return {

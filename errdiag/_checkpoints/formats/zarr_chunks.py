@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from errdiag._checkpoints.deep.reading import Reading
 
 _LARGEST_WHOLE_CHUNK = 8 << 30
-_HOLE = 1024  # zero bytes in a row that no compressor leaves in an array's values
 
 
 class ChunkJob(NamedTuple):
@@ -56,16 +55,14 @@ class ChunkJob(NamedTuple):
 
     def _read_watching(self, reading: Reading, offset: int, count: int) -> bytes:
         """A zeroed page often decodes without an error, to wrong values."""
-        from errdiag._checkpoints.deep.zeros import zero_runs
+        from errdiag._checkpoints.deep.zeros import holes_in_compressed
 
         data = reading.read(offset, count)
         reading.on_read(len(data))
-        is_compressed = self.array.codec == "zstd"
-        for start, stop in zero_runs(memoryview(data)) if data and is_compressed else ():
-            if stop - start >= _HOLE:
-                where = f"in the compressed bytes of {_describe(self.array, self.cell)}"
-                text = f"has {stop - start:,} zero bytes at offset {offset + start:,}, {where}"
-                raise Damage("zeroed-range", text, self.array.tensor.name)
+        if self.array.codec == "zstd" and (hole := next(holes_in_compressed(data, offset), None)):
+            where = f"in the compressed bytes of {_describe(self.array, self.cell)}"
+            text = f"has {len(hole):,} zero bytes at offset {hole.start:,}, {where}"
+            raise Damage("zeroed-range", text, self.array.tensor.name)
         return data
 
 

@@ -19,7 +19,8 @@ def sections(report: Report) -> Iterator[Section]:
     yield from _tensor_sections(details.get("tensor_list", []))
     yield from map(_steps_section, details["runs"])
     if details["formats"]:
-        yield Section("Checkpoint", lines=[", ".join(details["formats"]), _amounts(details)])
+        amounts = [_amounts(details)] if details["tensors"] else []
+        yield Section("Checkpoint", lines=[", ".join(details["formats"]), *amounts])
 
 
 def _tensor_sections(tensors: list[Json]) -> Iterator[Section]:

@@ -1,0 +1,180 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from checkpoints import kit
+
+from errdiag import errors
+
+
+def save_run(folder, name="step_{}/model.safetensors", steps=(8, 90, 100)):
+    save = kit.save_safetensors if name.endswith("safetensors") else kit.save_torch
+    return [save(folder / name.format(step)) for step in steps]
+
+
+def poison(path):
+    kit.patch(path, kit.offset_of(path, kit.model()["fc.weight"]), np.float32("nan").tobytes())
+
+
+def steps(report):
+    [run] = kit.details(report)["runs"]
+    return {step["step"]: (step["verdict"], step["deep"]) for step in run["steps"]}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "{}/a.pt",
+        "ckpt_{:06}/a.pt",
+        "iter_{:07}/mp_rank_00/a.pt",
+        "epoch=0-step={}-loss=0.5.ckpt",
+        "model_step{}.safetensors",
+        "checkpoint_{}.pth.tar",
+        "nested/checkpoints/step-{}/a.pt",
+    ],
+)
+def test_the_highest_number_decides_and_older_damage_is_a_warning(tmp_path, name):
+    oldest, _, newest = save_run(tmp_path, name)
+    kit.cut(oldest)
+    assert kit.only_warning(tmp_path, "truncated").path == str(oldest)
+    kit.cut(newest)
+    report = kit.check(tmp_path)
+    assert kit.only_error(tmp_path, "truncated").path == str(newest)
+    assert [verdict for verdict, _ in steps(report).values()] == ["damaged", "good", "damaged"]
+    assert "90" in report.headline.partition("The newest good step is")[2]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["rank_{}/a.pt", "shard_{}.pt", "seed_{}/a.pt", "run-{}/checkpoint-5/a.pt", "{}/step_1.pt"],
+)
+def test_numbered_parts_are_not_steps_and_must_all_be_whole(tmp_path, name):
+    kit.cut(save_run(tmp_path, name)[0])
+    kit.only_error(tmp_path, "truncated")
+
+
+def test_numbered_folders_without_checkpoints_are_not_a_run(tmp_path):
+    kit.write_json(tmp_path / "samples/100/a.json", {})
+    kit.save_torch(tmp_path / "final.pt")
+    assert kit.details(kit.assert_clean(tmp_path))["runs"] == []
+
+
+def test_what_lies_beside_the_steps_counts_and_a_link_to_one_does_not(tmp_path):
+    kit.cut(save_run(tmp_path)[0])
+    (tmp_path / "best").symlink_to("step_8")
+    (tmp_path / "loop").symlink_to(".")
+    kit.only_warning(tmp_path, "truncated")
+    kit.cut(kit.save_torch(tmp_path / "last.ckpt"))
+    kit.only_error(tmp_path, "truncated")
+    assert kit.check(tmp_path, latest_good=True).passed
+
+
+def test_deep_reads_only_as_many_steps_as_it_needs(tmp_path):
+    oldest, _, newest = save_run(tmp_path)
+    poison(oldest)
+    report = kit.assert_clean(tmp_path)
+    assert steps(report) == {100: ("good", True), 90: ("good", False), 8: ("good", False)}
+    assert "2 older steps" in report.not_checked[0]
+    kit.only_warning(tmp_path, "non-finite", deep=True, all_steps=True)
+    poison(newest)
+    report = kit.check(tmp_path, deep=True)
+    assert steps(report) == {100: ("damaged", True), 90: ("good", True), 8: ("good", False)}
+
+
+def test_an_uncommitted_dcp_step_is_picked_all_the_same(tmp_path):
+    kit.save_dcp(tmp_path / "step-1")
+    (kit.save_dcp(tmp_path / "step-2") / ".metadata").unlink()
+    kit.only_error(tmp_path, "uncommitted")
+
+
+def test_a_step_with_no_checkpoint_in_it_does_not_pass(tmp_path):
+    save_run(tmp_path)
+    (tmp_path / "step_200").mkdir()
+    assert "is empty" in kit.only_error(tmp_path, "uncommitted").message
+    (tmp_path / "step_200/notes.txt").write_text("soon")
+    kit.only_error(tmp_path, "uncommitted")
+
+
+@pytest.mark.parametrize("name", ["step_200.pt.tmp", "checkpoint_tmp", ".tmpAbC123"])
+def test_a_temporary_file_is_a_warning_unless_it_is_all_there_is(tmp_path, name):
+    (tmp_path / name).write_bytes(b"PK")
+    kit.only_error(tmp_path, "uncommitted")
+    save_run(tmp_path, "step_{}.pt")
+    kit.only_warning(tmp_path, "uncommitted")
+
+
+def test_megatrons_tracker_names_the_step(tmp_path):
+    kit.cut(save_run(tmp_path, "iter_{:07}/a.pt")[-1])
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("90\n")
+    kit.only_warning(tmp_path, "uncommitted")
+
+
+def test_latest_good_prints_only_a_path(errdiag, tmp_path):
+    oldest, middle, newest = save_run(tmp_path / "run")
+    kit.cut(newest)
+    poison(middle)
+    process = errdiag("check-ckpt", "run/", "--latest-good")
+    assert (process.returncode, process.stdout) == (0, "run/step_90\n")
+    assert "step_100/model.safetensors is cut short" in process.stderr
+    assert errdiag("check-ckpt", "run", "--latest-good", "--deep").stdout == "run/step_8\n"
+    tolerant = errdiag("check-ckpt", "run", "--latest-good", "--deep", "--ignore", "non-finite")
+    assert tolerant.stdout == "run/step_90\n"
+    oldest.unlink()
+    process = errdiag("check-ckpt", "run", "--latest-good", "--deep")
+    assert (process.returncode, process.stdout) == (1, "")
+    assert "no step that passes" in process.stderr
+
+
+def test_latest_good_of_an_empty_folder_of_one_checkpoint_and_of_two_series(tmp_path):
+    kit.only_error(tmp_path, "no-good-step", latest_good=True)
+    path = kit.save_torch(tmp_path / "a.pt")
+    assert kit.details(kit.check(path, latest_good=True))["latest_good"] == str(path)
+    save_run(tmp_path)
+    save_run(tmp_path, "epoch_{}.pt")
+    with pytest.raises(errors.InvalidArgumentError, match="2 series"):
+        kit.check(tmp_path, latest_good=True)
+
+
+@pytest.mark.parametrize("name", ["step_{}/model.safetensors", "step_{}.pt"])
+def test_a_fingerprint_is_the_same_in_any_place_and_step(tmp_path, name):
+    found = []
+    for folder, step in (("a", 1), ("b/c", 20)):
+        kit.cut(save_run(tmp_path / folder, name, [step])[0])
+        found.append(kit.only_error(tmp_path / folder, "truncated").fingerprint)
+    save_run(tmp_path / "a", name, [2])
+    assert found[0] == found[1] != kit.only_warning(tmp_path / "a", "truncated").fingerprint
+
+
+def test_an_unreadable_file_is_a_finding_and_the_check_goes_on(tmp_path):
+    os.mkfifo(tmp_path / "a.safetensors")
+    (tmp_path / "b.pt").symlink_to("gone")
+    kit.cut(kit.save_torch(tmp_path / "c.pt"))
+    found = {finding.rule: finding.category for finding in kit.check(tmp_path, deep=True).findings}
+    assert found == {
+        "unreadable": "io",
+        "missing-shard": "missing_shard",
+        "truncated": "serialization",
+    }
+
+
+@pytest.mark.parametrize("function", ["listdir", "preadv"])
+def test_a_failing_disk_is_an_io_finding(tmp_path, monkeypatch, function):
+    save_run(tmp_path)
+    real = getattr(os, function)
+
+    def failing(first, *rest):
+        if function == "preadv" or str(first).endswith("step_100"):
+            raise OSError(5, "Input/output error")
+        return real(first, *rest)
+
+    monkeypatch.setattr(os, function, failing)
+    assert "Input/output error" in kit.only_error(tmp_path, "unreadable", deep=True).message
+
+
+def test_a_run_is_compared_by_the_step_that_a_resume_picks(tmp_path):
+    save_run(tmp_path / "run")
+    kit.save_safetensors(tmp_path / "run/step_8/model.safetensors", {"old": kit.weights(1)})
+    shutil.copytree(tmp_path / "run/step_100", tmp_path / "copy")
+    kit.assert_clean(tmp_path / "run", against=tmp_path / "copy")
+    kit.assert_clean(tmp_path / "copy", against=tmp_path / "run")

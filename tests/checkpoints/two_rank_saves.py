@@ -1,0 +1,31 @@
+"""Run by each of two processes: saves sharded tensors in each of the ways that DCP has."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+folder, rank = sys.argv[1], int(sys.argv[2])
+dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+mesh = init_device_mesh("cpu", (2,))
+torch.manual_seed(0)
+tensors = {
+    "rows": distribute_tensor(torch.randn(45, 64), mesh, [Shard(0)]),
+    "columns": distribute_tensor(torch.randn(8, 33).bfloat16(), mesh, [Shard(1)]),
+    "one_row": distribute_tensor(torch.randn(1, 7), mesh, [Shard(0)]),
+    "replicated": torch.randn(5),
+    "scalar": torch.tensor(3.0),
+}
+state = {**tensors, "step": 7}
+dcp.save(state, checkpoint_id=f"{folder}/usual")
+dcp.save(state, storage_writer=dcp.FileSystemWriter(f"{folder}/threads", thread_count=5))
+dcp.save(state, checkpoint_id=f"{folder}/by_rank", use_collectives=False)
+dcp.save(
+    tensors, storage_writer=dcp.HuggingFaceStorageWriter(f"{folder}/hf", save_distributed=True)
+)
+if rank == 0:
+    dcp.save(state, checkpoint_id=f"{folder}/rank_0_only", no_dist=True)
+dist.barrier()
+dist.destroy_process_group()
