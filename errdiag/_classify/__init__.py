@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from errdiag._classify import data_faults, model_faults, system_faults
 from errdiag._classify.exception_types import BY_ERRNO, BY_TYPE, EXPLICIT_TYPES
-from errdiag._classify.signature import Signature
+from errdiag._classify.signature import matcher
 
 SIGNATURES = (*system_faults.SIGNATURES, *model_faults.SIGNATURES, *data_faults.SIGNATURES)
 
-_NEEDLES = tuple((needle, row) for row in SIGNATURES for needle in row.needles)
+find_signature = matcher(SIGNATURES)
+
 _ERRNO = re.compile(r"\[Errno (-?\d{1,6})\]")
 
 
@@ -22,15 +23,6 @@ class Diagnosis(NamedTuple):
     category: str | None = None
     kind: str | None = None
     hint: str | None = None
-
-
-def find_signature(text: str) -> Signature | None:
-    """The first row of the tables that `text` matches."""
-    lowered = text.lower()
-    for needle, row in _NEEDLES:
-        if needle in lowered and (row.pattern is None or re.search(row.pattern, text, re.I)):
-            return row
-    return None
 
 
 @functools.lru_cache(maxsize=256)

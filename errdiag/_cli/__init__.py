@@ -17,7 +17,7 @@ from errdiag._cli.merge import merge
 from errdiag._cli.output import Output
 from errdiag._cli.plain_values import PlainValuesCommand, PlainValuesGroup
 from errdiag._cli.runner import refused
-from errdiag._cli.scan import scan
+from errdiag._cli.scan import EPILOG, scan
 from errdiag._version import __version__
 from errdiag.errors import ConfigError
 
@@ -54,7 +54,8 @@ def _application(arguments: list[str]) -> typer.Typer:
     chosen = arguments[0] if arguments and arguments[0] in _COMMANDS else None
     for name, command in _COMMANDS.items():
         if chosen in (None, name):  # building the others' flags would slow every start
-            application.command(name, cls=PlainValuesCommand)(command)
+            epilog = EPILOG if command is scan else None
+            application.command(name, cls=PlainValuesCommand, epilog=epilog)(command)
     return application
 
 

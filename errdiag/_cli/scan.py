@@ -15,11 +15,36 @@ from errdiag._report import Report
 from errdiag.errors import ConfigError
 
 _WHICH, _RULES, _STEPS = "Which samples", "Content rules", "Train steps"
-_WORKERS, _HANDLING, _SCALE = "Workers", "Error handling", "At scale"
+_WORKERS, _SCALE = "Workers", "At scale"
+
+#: The help's table would cut these long names short at 80 columns.
+EPILOG = """Error handling. Each field of that config section is a flag:
+
+--no-enabled: stop at the first failure
+
+--log-full-exception: print every traceback
+
+--maximum-exceptions N: attempts at a sample, or failed steps in a row (10)
+
+--backoff-after N: failed attempts after which to sleep (5)
+
+--sleep-backoff SECONDS: the first sleep (0.1)
+
+--sleep-backoff-power X: how many times longer each next one is (2)
+
+--flush-exception-summary-every N: samples between plain summaries (500)
+
+--report-top-n-exception-types N: rows of the live table (5)
+
+--exception-location-traceback-depth N: frames in a location (3)"""
 
 
 def _flag(name: str, metavar: str | None, panel: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+def _handling(name: str) -> Any:
+    return typer.Option(name, hidden=True)
 
 
 BadIndices = Annotated[
@@ -34,7 +59,9 @@ def scan(
     arguments: Annotated[
         list[str] | None, _flag("--arg", "KEY=VALUE", None, "Feed the factory. Repeatable.")
     ] = None,
-    pdb: Annotated[bool, _flag("--pdb", None, None, "Debug the first failure.")] = False,
+    pdb: Annotated[
+        bool, _flag("--pdb", None, None, "Open the debugger at the first failure.")
+    ] = False,
     config: options.ConfigFile = None,
     only: Annotated[str | None, _flag("--only", "LIST", _WHICH, "3,17,40-90 or @FILE.")] = None,
     limit: Annotated[int | None, _flag("--limit", "N", _WHICH, "The first N.")] = None,
@@ -76,35 +103,17 @@ def scan(
     retries: Annotated[
         int | None, _flag("--retries", "N", _WORKERS, "Further attempts at a sample (1).")
     ] = None,
-    enabled: Annotated[
-        bool | None, _flag("--enabled/--no-enabled", None, _HANDLING, "Go on after a failure.")
-    ] = None,
-    maximum_exceptions: Annotated[
-        int | None, _flag("--maximum-exceptions", "N", _HANDLING, "Failures in a row (10).")
-    ] = None,
-    backoff_after: Annotated[
-        int | None, _flag("--backoff-after", "N", _HANDLING, "Failures before a sleep (5).")
-    ] = None,
-    sleep_backoff: Annotated[
-        float | None, _flag("--sleep-backoff", "S", _HANDLING, "The first sleep (0.1).")
-    ] = None,
-    sleep_backoff_power: Annotated[
-        float | None, _flag("--sleep-backoff-power", "X", _HANDLING, "Its growth (2).")
-    ] = None,
+    enabled: Annotated[bool | None, _handling("--enabled/--no-enabled")] = None,
+    maximum_exceptions: Annotated[int | None, _handling("--maximum-exceptions")] = None,
+    backoff_after: Annotated[int | None, _handling("--backoff-after")] = None,
+    sleep_backoff: Annotated[float | None, _handling("--sleep-backoff")] = None,
+    sleep_backoff_power: Annotated[float | None, _handling("--sleep-backoff-power")] = None,
     log_full_exception: Annotated[
-        bool | None,
-        _flag("--log-full-exception/--no-log-full-exception", None, _HANDLING, "Print tracebacks."),
+        bool | None, _handling("--log-full-exception/--no-log-full-exception")
     ] = None,
-    summary_every: Annotated[
-        int | None,
-        _flag("--flush-exception-summary-every", "N", _HANDLING, "Samples a summary (500)."),
-    ] = None,
-    top_n: Annotated[
-        int | None, _flag("--report-top-n-exception-types", "N", _HANDLING, "Live rows (5).")
-    ] = None,
-    depth: Annotated[
-        int | None, _flag("--exception-location-traceback-depth", "N", _HANDLING, "Frames (3).")
-    ] = None,
+    summary_every: Annotated[int | None, _handling("--flush-exception-summary-every")] = None,
+    top_n: Annotated[int | None, _handling("--report-top-n-exception-types")] = None,
+    depth: Annotated[int | None, _handling("--exception-location-traceback-depth")] = None,
     resume: Annotated[
         str | None, _flag("--resume", "FILE", _SCALE, "Save progress there, and carry on from it.")
     ] = None,

@@ -13,7 +13,6 @@ import tempfile
 import time
 from typing import IO, Any
 
-import errdiag
 from errdiag._config.error_handling import SCANNING_VARIABLE
 from errdiag._scan.job import Job
 from errdiag._scan.protocol import (
@@ -32,6 +31,7 @@ import sys
 sys.path[:] = [entry for entry in sys.path if entry] + [sys.argv.pop(1)]
 from errdiag._scan.worker.main import main
 main()"""
+_INSTALLED_IN = os.path.abspath(os.path.join(__file__, "../../../.."))
 _OUTPUT_KEPT = 4096
 _OUTPUT_LIMIT = 1 << 20
 
@@ -53,9 +53,8 @@ class WorkerProcess:
             for standard in (0, 2) if job.debug else ():
                 descriptors.append(os.dup(standard))
                 lent.callback(os.close, descriptors[-1])
-            home = os.path.dirname(os.path.dirname(os.path.abspath(errdiag.__file__)))
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOTSTRAP, home, *map(str, descriptors)],
+                [sys.executable, "-u", "-c", _BOOTSTRAP, _INSTALLED_IN, *map(str, descriptors)],
                 cwd=job.directory,
                 env=_environment(job),
                 stdin=subprocess.DEVNULL,
