@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from errdiag._config import ScanConfig
 from errdiag._failure import Failure
 from errdiag._grouping import Group, Groups
 from errdiag._ranges import IndexSet
-from errdiag._scan.schema import DTYPE, KEYS, KIND, NONE, RARE, ROOT, SIZE, Schema, is_exempt
+from errdiag._scan.schema import DTYPE, KEYS, KIND, MODE, NONE, RARE, ROOT, SIZE, Schema, is_exempt
 
 UNSTACKABLE = ("an image", "an object")
 _MOST_RIVALS = 4  # with more forms than this and no majority, variety is the field's nature
@@ -64,7 +65,7 @@ def _judge_drift(
     verdicts: Verdicts,
 ) -> IndexSet:
     drifted = IndexSet()
-    for aspect in (KIND, KEYS, DTYPE):
+    for aspect in (KIND, KEYS, DTYPE, MODE):
         forms = aspects.get(aspect, {})
         if aspect == KEYS:
             forms = _without_exempt_keys(name, forms, config.exempt.get("schema-drift", []))
@@ -76,8 +77,12 @@ def _judge_drift(
             continue
         subject = f"the {unit}" if name == ROOT else name
         message = _describe_drift(subject, aspect, split)
-        verdicts.add(Failure("schema-drift", message, field=name), split.odd, split.usual)
-        drifted.update(split.odd)
+        failure = Failure("schema-drift", message, field=name)
+        if aspect == MODE:  # most processors convert an image, and some transforms do not
+            failure = dataclasses.replace(failure, severity="warning")
+        else:
+            drifted.update(split.odd)
+        verdicts.add(failure, split.odd, split.usual)
     return drifted
 
 
@@ -136,8 +141,8 @@ def _describe_drift(subject: str, aspect: str, split: _Split) -> str:
     odd, usual = split.odd_form, split.usual_form
     if aspect == KIND:
         return f"{subject} is {odd}, but in {split.most} it is {usual}"
-    if aspect == DTYPE:
-        return f"{subject} has dtype {odd}, but in {split.most} it has {usual}"
+    if aspect in (DTYPE, MODE):
+        return f"{subject} has {aspect} {odd}, but in {split.most} it has {usual}"
     if not (odd.startswith("[") and usual.startswith("[")):
         return f"{subject} has {odd}, but in {split.most} it has {usual}"
     found, expected = set(json.loads(odd)), set(json.loads(usual))

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from errdiag._config import Config
 from errdiag._files import StrPath, check_writable
 from errdiag._monitor import Monitor
+from errdiag._ranges import IndexSet
 from errdiag._report import Report
-from errdiag._scan.job import Job
+from errdiag._scan.job import Job, split_target
 from errdiag._scan.loading import Interrupted, load_first
 from errdiag._scan.map_scan import MapScan
 from errdiag._scan.merge import shard_details
 from errdiag._scan.protocol import Loaded
 from errdiag._scan.reporting import EMPTY_HINT, conclude
 from errdiag._scan.resume import ResumeFile
-from errdiag._scan.selection import Shard, read_only, select, share_of
+from errdiag._scan.selection import Shard, read_only, select, share_of, without
 from errdiag._scan.state import Planner, ScanState, Scope
 from errdiag._scan.step_scan import StepScan
 from errdiag._scan.stream_scan import scan_stream
@@ -46,6 +47,9 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
     resume = ResumeFile(request.resume, shard) if request.resume is not None else None
     if request.bad_indices is not None:
         check_writable(request.bad_indices, "index list")
+        if _is_same_file(request.bad_indices, split_target(request.target)[0]):
+            message = f"--bad-indices {request.bad_indices} would overwrite the target"
+            raise ConfigError(message, hint="Give the list a file of its own.")
     if request.debug and request.ray:
         raise ConfigError("--pdb cannot reach a worker under --ray", hint="Leave out one of them.")
     try:
@@ -79,7 +83,15 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
     if shard:
         state.details["shard"] = shard_details(state, shard)
         state.note(f"This is shard {shard}. `errdiag merge` gives the verdict on the whole.")
-    return conclude(state, monitor.stop_signal).write_bad_indices(request.bad_indices)
+    result = conclude(state, monitor.stop_signal)
+    if only and _is_same_file(request.bad_indices, (config.scan.only or "").removeprefix("@")):
+        # The list is being checked again in place: what was not looked at stays on it.
+        result.bad_indices.update(IndexSet.from_ranges(without(only, state.tally.done)))
+    return result.write_bad_indices(request.bad_indices)
+
+
+def _is_same_file(output: StrPath | None, other: str) -> bool:
+    return output is not None and os.path.realpath(output) == os.path.realpath(other)
 
 
 def _plan(

@@ -12,7 +12,7 @@ from errdiag._ranges import IndexSet
 
 ROOT = "(sample)"
 #: What is recorded of a field. Only `SIZE` is left out unless samples must stack.
-KIND, DTYPE, KEYS, SIZE = "kind", "dtype", "keys", "size"
+KIND, DTYPE, KEYS, MODE, SIZE = "kind", "dtype", "keys", "mode", "size"
 NONE = "None"
 RARE = "one of many rare forms"
 FIELD_LIMIT = 2000

@@ -154,7 +154,8 @@ def test_a_lazily_opened_image_is_decoded_and_its_file_named():
         os.truncate("2.jpg", 900)
     """
     report = scan(map_source("return {'photo': Image.open(f'{index}.jpg')}", 4, top), workers=1)
-    finding = only_finding(report)
+    assert found(report, "warning") == [("schema-drift", [0])]
+    (finding,) = report.blocking
     assert (finding.indices, finding.field, finding.context) == ([2], "photo", {"file": "2.jpg"})
     assert "truncated" in finding.message
 

@@ -143,3 +143,18 @@ def test_webdataset_shards_are_shared_out():
 def test_a_limit_on_a_stream_that_one_worker_has_to_itself():
     report = scan(stream("yield from range(0 if info.id else 10**9)"), workers=2, limit=20)
     assert (report.passed, report.complete) == (True, True)
+
+
+def test_a_loader_that_goes_on_without_one_of_its_workers_streams_is_incomplete():
+    body = "for n in range(info.id, 40, 2): yield 1 / (n - 5)"
+    report = scan(stream(body) + LOADER.format("2, num_workers=2, multiprocessing_context='spawn'"))
+    assert found(report) == [("exception", [3]), ("stream-ended", [])]
+
+
+def test_a_dataset_that_fetches_only_batches():
+    source = f"""{TORCH}
+class Rows(Dataset):
+    def __len__(self): return 9
+    def __getitems__(self, indices): return [1 / (index - 4) for index in indices]
+"""
+    assert found(scan(source)) == [("exception", [4])]

@@ -183,3 +183,9 @@ def test_a_signal_while_loading_gives_a_report_too(errdiag):
 def test_a_forked_child_that_returns_does_not_answer_for_its_parent():
     report = scan(map_source("if index == 3 and os.fork(): os.wait()\nassert index != 9"))
     assert (found(report), report.checked) == ([("exception", [9])], 20)
+
+
+def test_an_import_inside_a_sample_counts_as_loading():
+    write("import time; time.sleep(2)", "heavy.py")
+    report = scan(map_source("import heavy"), timeout=1, workers=1)
+    assert (report.findings, report.checked) == ([], 20)

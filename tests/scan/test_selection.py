@@ -59,6 +59,7 @@ def test_a_limit_beyond_the_end_is_the_whole(source):
         (ALL_FAIL, {"limit": 0}, "limit cannot be 0"),
         (ALL_FAIL, {"shard": "0/4"}, "K from 1 to N"),
         (ALL_FAIL, {"bad_indices": "no/such/folder"}, "cannot write"),
+        (ALL_FAIL, {"bad_indices": "data.py"}, "would overwrite the target"),
         (STREAM, {"sample": 5}, "needs a length"),
         (STREAM, {"shard": "1/2"}, "needs a map-style dataset"),
     ],
@@ -82,3 +83,9 @@ def test_without_is_the_set_difference(asked, done):
 def test_shards_tile_the_selection(asked, count):
     shares = [share_of(list(asked.ranges()), Shard(k + 1, count)) for k in range(count)]
     assert [index for share in shares for run in share for index in run] == list(asked)
+
+
+def test_a_list_that_is_checked_again_in_place_keeps_what_was_not_looked_at():
+    Path("bad").write_text("2\n3\n15\n")
+    scan(map_source("assert index != 3"), only="@bad", limit=2, bad_indices="bad")
+    assert Path("bad").read_text() == "3\n15\n"

@@ -112,3 +112,10 @@ def test_without_error_handling_a_stream_stops_at_its_first_failure():
 
 def test_a_stream_may_take_longer_over_its_first_item():
     assert scan(generator("time.sleep(2 * (n == 0))"), timeout=1).passed
+
+
+def test_a_chain_that_goes_on_without_one_of_its_generators_is_incomplete():
+    parts = "((1 / (n - 3) for n in range(9)), (n for n in range(5)))"
+    report = scan(f"import itertools\ndataset = itertools.chain(*{parts})", max_failures=5)
+    assert found(report) == [("exception", [3]), ("stream-ended", [])]
+    assert (report.checked, report.passed) == (9, False)

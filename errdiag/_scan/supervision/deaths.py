@@ -61,6 +61,11 @@ def describe_hang(process: WorkerProcess, seconds: float, depth: int) -> Failure
     )
 
 
+def is_importing(process: WorkerProcess) -> bool:
+    stack = _telling_stack(process.request_dump(process.pid, patience=0.5), crashed=False)
+    return any(frame.file.startswith("<frozen importlib") for frame in stack)
+
+
 def tidy_output(output: str) -> str | None:
     """The last few lines, of which a progress bar counts for one."""
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n")]

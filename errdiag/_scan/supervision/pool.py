@@ -30,7 +30,7 @@ from errdiag._scan.protocol import (
     Results,
     Say,
 )
-from errdiag._scan.supervision.deaths import describe_crash, describe_hang
+from errdiag._scan.supervision.deaths import describe_crash, describe_hang, is_importing
 from errdiag._scan.supervision.process import WorkerProcess
 from errdiag._stacks import claim_for_user
 from errdiag.errors import ProcessError
@@ -38,7 +38,8 @@ from errdiag.errors import ProcessError
 _TICK_SECONDS = 0.05
 _LONGEST_TICK = 1.0  # a longer gap means that we were suspended, which is no worker's fault
 _GRACE_SECONDS = 2.0
-_WARM_UP_FACTOR = 10  # before its first item a stream opens files and fills its shuffle buffer
+# An import inside a sample is loading, and so is a stream's filling of its shuffle buffer.
+_WARM_UP_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Worker:
     investigation: Investigating | None = None
     seen: tuple[int, int] = (IDLE, 0)  # the position and beat that `waited` is for
     waited: float = 0.0
+    was_importing: bool = False  # when this item's time first ran out
 
     def give(self, order: object) -> None:
         self.process.forget_output()
@@ -177,7 +179,7 @@ class Pool:
         pulse, settings = worker.process.pulse, self.job.config.scan
         state = (pulse[POSITION], pulse[BEAT])
         if state != worker.seen:
-            worker.seen, worker.waited = state, 0.0
+            worker.seen, worker.waited, worker.was_importing = state, 0.0, False
             return None
         if worker.investigation:
             limit = worker.investigation.seconds
@@ -186,7 +188,13 @@ class Pool:
         elif state[0] == IDLE or pulse[PAUSES]:
             return None
         else:
-            limit = settings.timeout * (_WARM_UP_FACTOR if pulse[WARMING_UP] else 1)
+            limit = settings.timeout
+            if 0 < limit < worker.waited + elapsed and not (
+                worker.was_importing or pulse[WARMING_UP]
+            ):
+                worker.was_importing = is_importing(worker.process)
+            if worker.was_importing or pulse[WARMING_UP]:
+                limit *= _WARM_UP_FACTOR
         worker.waited += elapsed
         return limit if 0 < limit < worker.waited else None
 

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from errdiag._ranges import IndexSet
-from errdiag._scan.schema import DTYPE, KEYS, KIND, NONE, ROOT, SIZE, Schema, child_name
+from errdiag._scan.schema import DTYPE, KEYS, KIND, MODE, NONE, ROOT, SIZE, Schema, child_name
 from errdiag._scan.worker.arrays import dtype_name
 from errdiag._scan.worker.walk import ARRAY, IMAGE, ITEMS, POSITIONS, RECORD, has_named_keys
 from errdiag._text import encodable
@@ -38,9 +38,10 @@ class LayoutRecorder:
             self._positions(name, *layout[1:])
         elif layout[0] == ITEMS:
             self._items(name, *layout[1:])
-        elif layout[0] == IMAGE:  # a processor converts the mode, so it may vary
+        elif layout[0] == IMAGE:
             shape = layout[2][::-1]
             self._note(name, "an image", shown=f"image {layout[1]}", shape=shape, size="an image")
+            self._schema.field(name).note(MODE, layout[1], self._indices)
         else:
             self._note(name, "an object", shown=layout[1], size="an object")
 

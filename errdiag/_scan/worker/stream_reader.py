@@ -38,6 +38,7 @@ class StreamReader:
         self._dataset = dataset
         self._length = length if lanes == 1 else None
         self._first, self._stride = lane, lanes
+        self._lost_part_at: int | None = None
         self.exhausted = False
         self.death: str | None = None  # why the rest of the stream cannot be had
 
@@ -72,6 +73,8 @@ class StreamReader:
             elif streak.is_stuck_after(failed):
                 self.death = f"the stream raised {streak.length:,} times in a row without an item"
                 return
+            elif self._lost_part_at is None and self._killed_a_source(failed):
+                self._lost_part_at = index
             index += self._stride
 
     def _start(self) -> Iterator[Any]:
@@ -92,12 +95,24 @@ class StreamReader:
             died = index < self._length
         else:
             died = _passed_through_a_generator(last_error)
-        self.exhausted = not died
         if died:
             self.death = f"the stream ended at index {index - self._stride:,}, with that failure"
+        elif self._length is not None and index >= self._length:
+            self._lost_part_at = None
+        self.exhausted = not died and self._lost_part_at is None
+
+    def _killed_a_source(self, error: BaseException) -> bool:
+        """A chain of generators, or a DataLoader with several workers, goes on without it."""
+        if has_base(getattr(self._dataset, "dataset", None), "torch", "IterableDataset"):
+            return ", in __iter__\n" in message_of(error)
+        entry = error.__traceback__ and error.__traceback__.tb_next
+        return entry is not None and bool(entry.tb_frame.f_code.co_flags & inspect.CO_GENERATOR)
 
     def ending(self) -> Failure | None:
-        return Failure("stream-ended", self.death) if self.death else None
+        message = self.death
+        if message is None and self._lost_part_at is not None:
+            message = f"a generator inside the stream died at index {self._lost_part_at:,}"
+        return Failure("stream-ended", message) if message else None
 
 
 class _Streak:
@@ -124,8 +139,6 @@ class _Streak:
 def _passed_through_a_generator(error: BaseException) -> bool:
     entry = error.__traceback__
     reader = entry.tb_frame if entry else None
-    if message_of(error).startswith("Caught "):  # from a DataLoader worker's own iterator
-        return True
     return any(
         frame.f_code.co_flags & inspect.CO_GENERATOR
         for frame in live_frames(error)

@@ -42,6 +42,8 @@ def load_target(job: Job) -> Target:
             name = None
     name, dataset = find_dataset(module, place, name, settings.args)
     style, length = _style_and_length(dataset, f"{place}:{name}")
+    if style == "map" and _fetches_only_batches(dataset):
+        dataset = _OneAtATime(dataset)
     steps = length
     if step and length is not None and settings.batch_size:
         steps = -(-length // settings.batch_size)
@@ -119,6 +121,22 @@ def _style_and_length(dataset: Any, name: str) -> tuple[Style, int | None]:
         f"{name} is {'None' if dataset is None else f'of type {cls.__name__}'}, not a dataset",
         hint="A dataset has __len__ and __getitem__, or __iter__.",
     )
+
+
+def _fetches_only_batches(dataset: Any) -> bool:
+    """A DataLoader prefers `__getitems__`, so a dataset may lack its own `__getitem__`."""
+    inherited = getattr(type(dataset).__getitem__, "__qualname__", "") == "Dataset.__getitem__"
+    module = getattr(type(dataset).__getitem__, "__module__", "")
+    return inherited and module.startswith("torch.") and hasattr(dataset, "__getitems__")
+
+
+class _OneAtATime:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: int) -> Any:
+        batch = self._dataset.__getitems__([index])
+        return batch[0] if isinstance(batch, list) and len(batch) == 1 else batch
 
 
 def _length(dataset: Any) -> int | None:
