@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,3 +36,29 @@ class Signature:
     pattern: str | None = None
     role: Role = "fault"
     standalone: bool = False
+
+
+def matcher(rows: Iterable[Signature]) -> Callable[[str], Signature | None]:
+    """A function that finds the first of `rows` that a text matches.
+
+    A million messages mostly differ in their numbers alone, so the needles are tried once for
+    each wording.
+    """
+    needles = [(_wording(needle), needle, row) for row in rows for needle in row.needles]
+
+    @functools.lru_cache(maxsize=512)
+    def candidates(wording: str) -> list[tuple[str, Signature]]:
+        return [(needle, row) for words, needle, row in needles if words in wording]
+
+    def first_match(text: str) -> Signature | None:
+        lowered = text.lower()
+        for needle, row in candidates(_wording(lowered)):
+            if needle in lowered and (row.pattern is None or re.search(row.pattern, text, re.I)):
+                return row
+        return None
+
+    return first_match
+
+
+def _wording(text: str) -> str:
+    return text.encode("ascii", "replace").translate(None, b"0123456789").decode()
