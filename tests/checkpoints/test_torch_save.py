@@ -184,3 +184,15 @@ def test_files_of_other_tools_are_listed_and_not_failed(tmp_path):
     kit.save_torch(tmp_path / "a.pt")
     unknown = " ".join(kit.assert_clean(tmp_path).not_checked)
     assert all(name in unknown for name in ("plain.ckpt", "arrays.npz", "tokens.dat (1.1 MiB)"))
+
+
+def test_a_changed_letter_in_a_pickle_without_a_checksum(tmp_path):
+    path = kit.save_torch(tmp_path / "a.pt", **CONTAINERS[1])
+    kit.flip(path, path.read_bytes().index(b"rebuild_tensor"))
+    assert "in place of torch._utils._rebuild_tensor_v2" in kit.only_error(path, "corrupt").message
+
+
+def test_a_zip_that_miscounts_its_records(tmp_path):
+    path = kit.save_torch(tmp_path / "a.pt")
+    kit.flip(path, path.read_bytes().rindex(b"PK\6\6") + 32)
+    kit.only_error(path, "corrupt")

@@ -90,6 +90,12 @@ def healthy_zeros():
         "cholesky.weight": np.tril(dense),
         "upper.weight": np.triu(dense, 1100),
         "blocks.weight": np.kron(np.eye(3, dtype=np.float32), kit.weights(8, 1200)),
+        "block_sparse.weight": dense
+        * np.kron(random.random((12, 12)) < 0.2, np.ones((8, 128), "f4")),
+        "embed_positions.weight": np.vstack(
+            [np.repeat(np.float32([0, 1]), 1024), kit.weights(9, 2048)]
+        ),
+        "word_embeddings.weight": kit.weights(9, 1024) * (np.arange(9) != 1)[:, None],
         "identity.weight": np.eye(40, 1536, dtype=np.float32),
         "tril": np.tril(np.ones((64, 1536), np.float32)),
         "flat_param": np.concatenate(flat),
@@ -159,3 +165,17 @@ def test_zeros_under_a_matching_crc_were_written(tmp_path):
     weight = kit.weights(200, 330)
     weight.reshape(-1)[5000:9000] = 0
     kit.assert_clean(kit.save_torch(tmp_path / "a.pt", kit.tensors_of({"w": weight})))
+
+
+def test_a_zeroed_tail_that_starts_among_healthy_zeros(tmp_path):
+    arrays = {"embed.weight": healthy_zeros()["embed.weight"], "q_proj.weight": kit.weights(8, 8)}
+    path = kit.save_safetensors(tmp_path / "a.safetensors", arrays)
+    kit.patch(path, path.stat().st_size - 10_000, bytes(10_000))
+    kit.only_error(path, "zeroed-range", deep=True)
+
+
+def test_a_hole_that_falls_between_rows(tmp_path):
+    arrays = {"embed.weight": kit.weights(300, 32)}
+    shift = -kit.offset_of(save_shifted(tmp_path, arrays, 0), arrays["embed.weight"]) % 128
+    kit.patch(path := save_shifted(tmp_path, arrays, shift), 8192, bytes(4096))
+    kit.only_error(path, "zeroed-range", deep=True)

@@ -7,9 +7,10 @@ every row, or a sparse pattern. A hole follows the pages of the file, and tears 
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,34 +24,79 @@ from errdiag._failure import Severity
 _LOOKS_PER_TENSOR = 8
 _NEIGHBOURS = 64  # elements beside an edge that must be dense
 _LEAST_TEAR = 8  # elements; a row may end in a few zeros by chance
-_OFTEN_ZERO = re.compile(
-    r"(?i)embed|wte|wpe|lm_head|lora|mask|exp_avg|moment|trace|opt|grad|cache|queue|\b(mu|nu|tx)\b"
+_SPARSE_RUNS = 3  # that ignore the pages, in one tensor, make a pattern of it
+
+_ANY_ROWS_ZERO = re.compile(
+    r"(?i)lora_?(b|up|embed)|mask|exp_avg|moment|trace|grad|cache|queue|optim|\b(mu|nu|tx|opt\w*)\b"
 )
+_PADDED = re.compile(r"(?i)embed|wte|wpe|lm_head|shared")
 _MATRIX = re.compile(r"(weight|kernel)$")
+# Output layers may start at zero. These could never learn from there.
+_NEVER_ZERO = re.compile(
+    r"\b(([qkv]|up|gate)_proj|query|key|qkv|c_attn|fc1|lora_A)\.(weight|kernel)$"
+)
+
+
+class _Edge(NamedTuple):
+    """One end of a run. `side` is -1 for its start and 1 for its end: the way to the values."""
+
+    offset: int
+    span: Span
+    side: int
+
+    @property
+    def snapped(self) -> int:
+        """Moved into the run, past the zero bytes that the neighbouring element has."""
+        return self.offset - self.side * (
+            self.side * (self.offset - self.span.offset) % self.span.item
+        )
+
+    @property
+    def is_inside(self) -> bool:
+        return self.span.offset < self.snapped < self.span.stop
+
+    @property
+    def column(self) -> int:
+        return (self.snapped - self.span.offset) // self.span.item % (self.span.row or 1)
+
+    def meets(self, unit: int) -> bool:
+        """Whether it lies on a multiple of `unit` bytes of the file."""
+        return min(self.offset % unit, -self.offset % unit) < max(self.span.item, 2)
+
+    def values(self, file: Entry, skip: int = 0, count: int = _NEIGHBOURS) -> Any:
+        """`count` elements outside the run, after `skip`, as far as the tensor has them."""
+        near = self.snapped + self.side * skip * self.span.item
+        start, stop = sorted((near, near + self.side * count * self.span.item))
+        start, stop = max(start, self.span.offset), min(stop, self.span.stop)
+        return np.frombuffer(file.read(start, stop - start), f"<u{min(self.span.item, 8)}")
 
 
 def judge_zeros(file: Entry, runs: Iterable[ZeroRun], spans: list[Span]) -> Iterator[Fault]:
-    """`runs` may come in pieces and in any order. `spans` are all those of the file."""
+    """`runs` may come in pieces and in any order. `spans` are all those of the file, in order."""
     joined = [run for run in _joined(runs) if run.stop - run.start >= SECTOR]
-    off_page = {run.first for run in joined if not _on_page(run.start, run.first)}
+    off_page = Counter(run.first for run in joined if not _edges(run)[0].meets(PAGE))
     looks: Counter[Span] = Counter()
-    blamed: set[Span] = set()
-    for run in sorted(joined, key=lambda run: not _on_page(run.start, run.first)):
-        if run.first in blamed or looks[run.first] >= _LOOKS_PER_TENSOR or _is_whole(run, spans):
-            continue
+    for run in sorted(joined, key=lambda run: not _edges(run)[0].meets(PAGE)):
         looks[run.first] += 1
-        if severity := _severity(file, run, spans, is_sparse=run.first in off_page):
-            blamed.add(run.first)
-            yield _fault(file, run, severity)
+        if looks[run.first] > _LOOKS_PER_TENSOR:
+            continue
+        severities = (
+            _by_shape(file, run, off_page[run.first]),
+            _by_what_it_covers(file, run, spans),
+        )
+        if any(severities):
+            looks[run.first] = _LOOKS_PER_TENSOR
+            yield _fault(file, run, "error" if "error" in severities else "warning")
 
 
 def is_suspect(run: ZeroRun) -> bool:
     """False for whole rows that ignore the pages, of which optimizer moments have millions."""
-    return (
-        run.first != run.last
-        or _on_page(run.start, run.first)
-        or max(_into_row(run.start, run.first), _into_row(run.stop, run.last)) > 0
-    )
+    start, stop = _edges(run)
+    return run.first != run.last or start.meets(PAGE) or bool(start.column or stop.column)
+
+
+def _edges(run: ZeroRun) -> tuple[_Edge, _Edge]:
+    return _Edge(run.start, run.first, -1), _Edge(run.stop, run.last, 1)
 
 
 def _joined(runs: Iterable[ZeroRun]) -> list[ZeroRun]:
@@ -63,113 +109,71 @@ def _joined(runs: Iterable[ZeroRun]) -> list[ZeroRun]:
     return joined
 
 
-def _is_whole(run: ZeroRun, spans: list[Span]) -> bool:
-    """Whether it is made of whole tensors, and spares some of the file."""
-    return not _inside(run) and (run.start > spans[0].offset or run.stop < spans[-1].stop)
-
-
-def _severity(file: Entry, run: ZeroRun, spans: list[Span], *, is_sparse: bool) -> Severity | None:
-    if not _inside(run):
-        return "warning" if sum(map(_is_trained_matrix, spans)) > 1 else None
-    starts_on_page = _on_page(run.start, run.first)
-    stops_on_page = _on_page(run.stop, run.last) or run.stop == file.size
-    is_paged = starts_on_page and stops_on_page
-    if run.stop - run.start < PAGE and not is_paged:
-        return None
-    edges = ((run.start, run.first, -1), (run.stop, run.last, 1))
-    if any(_tears_a_row(file, *edge) for edge in edges):
+def _by_shape(file: Entry, run: ZeroRun, runs_off_page: int) -> Severity | None:
+    start, stop = _edges(run)
+    inner = [edge for edge in (start, stop) if edge.is_inside]
+    is_tail, length = run.stop == file.size, run.stop - run.start
+    is_paged = start.meets(PAGE) and (is_tail or stop.meets(PAGE))
+    is_long = length >= PAGE or is_tail or (start.meets(SECTOR) and stop.meets(SECTOR))
+    may_tear = is_paged or (is_long and runs_off_page < _SPARSE_RUNS)
+    if may_tear and any(_tears_a_row(file, edge) for edge in inner):
         return "error"
-    if not is_paged or is_sparse:
+    if not is_paged or runs_off_page:
         return None
-    dense = [(at, span) for at, span, side in edges if _is_dense(_beside(file, at, span, side))]
-    if not dense:
+    dense = [edge for edge in inner if _is_dense(edge.values(file))]
+    # The tensor's own layout explains an edge between rows, or at a round index.
+    if any((e.column or not e.span.row) and (e.snapped - e.span.offset) % SECTOR for e in dense):
+        return "error"
+    name = run.first.tensor.name
+    if not dense or _ANY_ROWS_ZERO.search(name):
         return None
-    # The tensor's own layout explains an edge between rows, or at a round index of a flat buffer.
-    if any(_into_row(at, span) if span.row else (at - span.offset) % SECTOR for at, span in dense):
+    # Padding comes last, or is the one row of a padding token.
+    if len(dense) == 2 and _MATRIX.search(name) and length > (run.first.row + 2) * run.first.item:
         return "error"
-    if any(run.start <= s.offset and s.stop <= run.stop and _is_trained_matrix(s) for s in spans):
-        return "error"
-    return None if _OFTEN_ZERO.search(run.first.tensor.name) else "warning"
+    return None if _PADDED.search(name) else "warning"
 
 
-def _tears_a_row(file: Entry, edge: int, span: Span, side: int) -> bool:
+def _by_what_it_covers(file: Entry, run: ZeroRun, spans: list[Span]) -> Severity | None:
+    """Zeros up to the end of the file or of a page, where whole matrices of weights should be."""
+    start, stop = _edges(run)
+    if run.stop != file.size and not stop.meets(PAGE):
+        return None
+    first, last = (bisect_left(spans, at, key=lambda span: span.offset) for at in run[:2])
+    whole = (span.tensor.name for span in spans[first:last] if span.row and span.stop <= run.stop)
+    names = {name for name in whole if _MATRIX.search(name) and not _ANY_ROWS_ZERO.search(name)}
+    if any(map(_NEVER_ZERO.search, names)) or (names and start.is_inside and start.meets(PAGE)):
+        return "error"
+    return "warning" if names and (start.is_inside or (first == 0 and len(names) > 1)) else None
+
+
+def _tears_a_row(file: Entry, edge: _Edge) -> bool:
     """Whether zeros stop part of the way along a row whose neighbour has values there."""
-    size = span.item
-    if not has_values_to_check(span.tensor.dtype) or not (column := _into_row(edge, span)):
+    span = edge.span
+    if not has_values_to_check(span.tensor.dtype) or not edge.column:
         return False
-    zeros = span.row - column if side < 0 else column
-    if zeros < _LEAST_TEAR and not _on_page(edge, span):
+    zeros = span.row - edge.column if edge.side < 0 else edge.column
+    if zeros < _LEAST_TEAR and not edge.meets(PAGE):
         return False
-    values = _beside(file, edge, span, side)
-    if not _is_dense(values) or len(np.unique(values)) < _NEIGHBOURS // 8:
+    beside = edge.values(file)
+    if not _is_dense(beside) or len(np.unique(beside)) < _NEIGHBOURS // 8:
         return False
-    # The same columns of the nearest row that the zeros have spared.
     count = min(zeros, _NEIGHBOURS)
-    start = _snapped(edge, span, side) + side * span.row * size - (count * size if side > 0 else 0)
-    if start < span.offset or start + count * size > span.stop:
-        return _on_page(edge, span)
-    return _is_dense(_elements(file, start, count, size))
-
-
-def _beside(file: Entry, edge: int, span: Span, side: int) -> Any:
-    """The elements next to an edge, outside the run, if the edge lies within its tensor."""
-    size = span.item
-    edge = _snapped(edge, span, side)
-    if not span.offset < edge < span.stop:
-        return np.empty(0)
-    start = max(edge - _NEIGHBOURS * size, span.offset) if side < 0 else edge
-    stop = edge if side < 0 else min(edge + _NEIGHBOURS * size, span.stop)
-    return _elements(file, start, (stop - start) // size, size)
-
-
-def _elements(file: Entry, start: int, count: int, size: int) -> Any:
-    return np.frombuffer(file.read(start, count * size), f"<u{min(size, 8)}")
+    same_columns = edge.values(file, span.row - count, count)  # of the next row outside the run
+    return _is_dense(same_columns) if len(same_columns) else edge.meets(PAGE)
 
 
 def _is_dense(values: Any) -> bool:
     return len(values) > 0 and int(np.count_nonzero(values)) >= 0.9 * len(values)
 
 
-def _snapped(edge: int, span: Span, side: int) -> int:
-    """An edge moved into the run, past the zero bytes that a neighbouring element has."""
-    size = span.item
-    return edge + (span.offset - edge) % size if side < 0 else edge - (edge - span.offset) % size
-
-
-def _into_row(edge: int, span: Span) -> int:
-    """The column at an edge; 0 if it is within an element of the start of a row."""
-    size = span.item
-    row = span.row * size
-    if not row or (into := (edge - span.offset) % row) < size or row - into < size:
-        return 0
-    return into // size
-
-
-def _on_page(edge: int, span: Span) -> bool:
-    return min(edge % PAGE, -edge % PAGE) < max(span.item, 2)
-
-
-def _inside(run: ZeroRun) -> bool:
-    """Whether either edge lies within a tensor, and not between two."""
-    start, stop = _snapped(run.start, run.first, -1), _snapped(run.stop, run.last, 1)
-    return run.first.offset < start < run.first.stop or run.last.offset < stop < run.last.stop
-
-
-def _is_trained_matrix(span: Span) -> bool:
-    name = span.tensor.name
-    return bool(span.row and _MATRIX.search(name)) and not _OFTEN_ZERO.search(name)
-
-
 def _fault(file: Entry, run: ZeroRun, severity: Severity) -> Fault:
     start, stop = (
-        round(edge / PAGE) * PAGE if _on_page(edge, span) else _snapped(edge, span, side)
-        for edge, span, side in ((run.start, run.first, -1), (run.stop, run.last, 1))
+        round(edge.offset / SECTOR) * SECTOR if edge.meets(SECTOR) else edge.snapped
+        for edge in _edges(run)
     )
     first, last = run.first.tensor.name, run.last.tensor.name
     where = f"in {first}" if first == last else f"from {first} to {last}"
     text = f"has {stop - start:,} zero bytes at offset {start:,}, {where}"
-    if severity == "warning" and not _inside(run):
-        text = "has only zeros in all of its tensors"
-    elif severity == "warning":
-        text += "; they fill whole pages of the file, but also fit the tensor's layout"
+    if severity == "warning":
+        text += "; they could be a hole, but also fit the layout of the tensors"
     return Fault("zeroed-range", file.path, text, first, severity)

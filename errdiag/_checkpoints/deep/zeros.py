@@ -51,7 +51,7 @@ def holes_in_compressed(data: bytes, offset: int) -> Iterator[range]:
     for start, stop in zero_runs(memoryview(data)) if data else ():
         run = range(offset + start, offset + stop)
         meets_a_page = -run.start % PAGE < 2 or run.stop % PAGE < 2
-        if len(run) >= (SECTOR if meets_a_page else 3 * PAGE // 4):
+        if len(run) >= (SECTOR // 4 if meets_a_page else 3 * PAGE // 4):
             yield run
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
 from errdiag._checkpoints import imposters
 from errdiag._checkpoints.contents import Contents, Foreign
@@ -27,6 +28,21 @@ _RUNS_CODE = re.compile(
     r"(os|posix|nt)\.(system|popen|exec\w+|spawn\w+)|(subprocess|runpy|pty|socket)\.\w+"
     r"|(builtins|__builtin__)\.(eval|exec|compile|__import__)"
 )
+# An unknown name is healthy, but not one that is a single character away from one of these.
+_DCP_NAMES = [
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    *(f"{kind}StorageMetadata" for kind in ("Bytes", "Chunk", "Tensor")),
+]
+_WELL_KNOWN = (
+    "collections.OrderedDict",
+    "pathlib.PosixPath",
+    "torch.Size",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_tensor_v2",
+    "torch.serialization._get_layout",
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    *(f"torch.distributed.checkpoint.metadata.{name}" for name in _DCP_NAMES),
+)
 _NUMPY_CAVEAT = "the values of NumPy arrays inside pickles"
 
 
@@ -49,6 +65,10 @@ def read(file: Entry) -> Contents:
 
 
 def pickle_faults(path: str, pickle: Unpickled) -> Iterator[Fault]:
+    for name, known in product(sorted(pickle.names), _WELL_KNOWN):
+        changes = [pair for pair in zip(name, known, strict=False) if pair[0] != pair[1]]
+        if len(name) == len(known) and len(changes) == 1 and not "".join(changes[0]).isdigit():
+            yield Fault("corrupt", path, f"has a pickle that names {name!r} in place of {known}")
     if names := sorted(filter(_RUNS_CODE.fullmatch, pickle.names)):
         yield Fault("unsafe-pickle", path, f"has a pickle that names {', '.join(names[:5])}")
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = 30
-_ENCRYPTED_OR_PATCHED = 0x61
+_END_RECORDS = 98  # the bytes of the zip64 end record, its locator, and the plain end record
+_ENCRYPTED_OR_PATCHED = 0x2061
 _PICKLE_IN_MEMORY = 16 << 20
 # All that is written when a save fails before its pickle.
 _TRAILER = {"version", "byteorder", ".data/version", ".data/serialization_id"}
@@ -125,7 +126,7 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
 
     window: Any = Window(read_noting_failure, start, size)
     try:
-        members = [m for m in zipfile.ZipFile(window).infolist() if m.filename[-1:] != "/"]
+        entries = zipfile.ZipFile(window).infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OSError) as error:
         if failures:
             raise failures[0] from None
@@ -133,17 +134,27 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
             text = f"is cut short: it ends after {counted(size, 'byte')} with no zip directory"
             raise Damage("truncated", text) from None
         raise Damage("corrupt", f"has a broken zip directory: {error}") from None
+    window.seek(max(size - _END_RECORDS, 0))
+    if not _end_records_agree(window.read(), len(entries)):
+        raise Damage("corrupt", "has a broken zip directory: its end record miscounts it")
+    members = [entry for entry in entries if not entry.filename.endswith("/")]
     top = members[0].filename.partition("/")[0] + "/" if members else ""
-    pickles = [m.filename for m in members if m.filename.rpartition("/")[2] == "data.pkl"]
-    if pickles and not any(name.startswith(top) for name in pickles):
-        raise Damage("corrupt", "is a zip whose records are not all in one top folder")
-    if members and not members[0].filename.startswith(top):
+    if not all(member.filename.startswith(top) for member in members):
+        if any(member.filename.endswith(("data.pkl", "/byteorder")) for member in members):
+            raise Damage("corrupt", "is a zip whose records are not all in one top folder")
         raise Foreign("is a zip archive that torch.save did not write")
-    return {
-        member.filename.removeprefix(top): _record(member, top, start, size)
-        for member in members
-        if member.filename.startswith(top)
-    }
+    records = (_record(member, top, start, size) for member in members)
+    return {record.name: record for record in records}
+
+
+def _end_records_agree(tail: bytes, entries: int) -> bool:
+    """torch checks the disk numbers and the counts, which zipfile passes over."""
+    if len(tail) < _END_RECORDS or not tail[-22:].startswith(b"PK\x05\x06"):
+        return True  # a comment or other bytes follow them
+    if tail.startswith(b"PK\x06\x06"):
+        counts = struct.unpack_from("<16xIIQQ20xI8xI", tail)
+        return counts == (0, 0, entries, entries, 0, 1)
+    return entries >= 0xFFFF or struct.unpack("<HHHH", tail[-18:-10]) == (0, 0, entries, entries)
 
 
 def _record(member: zipfile.ZipInfo, top: str, start: int, size: int) -> Record:
