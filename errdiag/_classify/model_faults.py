@@ -203,7 +203,11 @@ _VALUES = (
     Signature(
         "device-mismatch",
         "compute",
-        ("all tensors to be on the same device", "received incompatible devices"),
+        (
+            "all tensors to be on the same device",
+            "is not on the expected device",
+            "received incompatible devices",
+        ),
         "The operands are on different devices. Move the batch, and any array made in the step, "
         "to the model's.",
     ),

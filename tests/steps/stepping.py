@@ -59,7 +59,7 @@ class Scanned:
         assert self.failures == {}
 
 
-def scan(step, init, batches, **settings):
+def scan(step, init, batches, /, **settings):
     watchdog = Watchdog()
     config = Config(scan=ScanConfig(**settings))
     runner = StepRunner(step, init, ModuleType("train"), config, watchdog)

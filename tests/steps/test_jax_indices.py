@@ -137,6 +137,17 @@ def dropped_on_purpose(w, b):
     return jax.ops.segment_sum(b["x"] @ w, b["ids"], num_segments=3).sum()
 
 
+def one_write_dropped(w, b):
+    return w.at[b["ids"][1]].set(0.0, mode="drop").sum()
+
+
+def padding_that_attention_ignores(w, b):
+    rows = (b["x"][:3] * w)[b["ids"]]
+    real = b["ids"] < 3
+    mixed = jax.nn.softmax(jnp.where(real, rows @ rows.T, -1e9)) @ rows
+    return (jnp.log(mixed**2).sum(-1) * real).sum()
+
+
 def counted_from_the_end(w, b):
     return w[-jnp.minimum(b["ids"], 2) - 1].sum()
 
@@ -155,6 +166,8 @@ def inside_jax_numpy(w, b):
         clipped_on_purpose,
         filled_on_purpose,
         dropped_on_purpose,
+        one_write_dropped,
+        padding_that_attention_ignores,
         counted_from_the_end,
         inside_jax_numpy,
     ],

@@ -233,3 +233,28 @@ def test_paths_read_as_the_user_would_write_them():
     state["nnx"] = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
     state["log"] = [float("nan")] * 1000
     assert [leaf.path for leaf in leaves_of(state)] == ["torch.0.weight", "nnx.kernel"]
+
+
+def test_a_model_that_nnx_has_bound_to_the_step():
+    model = nnx.Sequential(nnx.Embed(3, 1, rngs=nnx.Rngs(0)))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def update(model, optimizer, batch):
+        loss, grads = nnx.value_and_grad(lambda m: (m(batch["ids"]) ** 2).sum())(model)  # born
+        optimizer.update(model, grads)
+        return loss
+
+    scanned = scan(nnx.cached_partial(update, model, optimizer), None, batches(ids=3))
+    scanned.assert_born("forward", "out-of-bounds")
+
+
+def test_a_mutable_jax_array():
+    total = jax.new_ref(jnp.ones(4))
+
+    @jax.jit
+    def step(batch):
+        total[...] = total[...] / batch["y"]  # born
+        return 1.0
+
+    scan(step, None, batches(y=0)).assert_born("update")

@@ -22,7 +22,6 @@ def zeros():
     ("step", "init", "message"),
     [
         (lambda state, batch: 0, None, "no init_state"),
-        (lambda batch: 0, zeros, "takes no state"),
         (lambda state, batch, key: 0, zeros, "cannot be called with"),
         (lambda state, batch: 0, lambda seed: 0, "without arguments"),
         (lambda state, batch: 1.0, zeros, "one float, not a pair"),
@@ -37,6 +36,17 @@ def test_a_step_of_the_wrong_form_is_refused(step, init, message):
     with pytest.raises(errors.ConfigError, match=message) as raised:
         scan(step, init, batches())
     assert raised.value.hint
+
+
+def test_an_init_function_beside_a_step_that_takes_only_a_batch():
+    assert scan(lambda batch, scale=2.0: scale, zeros, batches()[:1]).losses == [2.0]
+    with pytest.raises(errors.ConfigError, match="takes no state"):
+        scan(lambda batch: 0.0, zeros, batches(), init="zeros")
+
+
+def test_a_long_list_of_metrics_is_examined():
+    metrics = {"loss": 1.0, "each": [0.0] * 1000 + [np.nan]}
+    assert "each[1000]" in scan(lambda batch: metrics, None, [0]).only_failure(0).message
 
 
 @pytest.mark.parametrize(

@@ -287,3 +287,38 @@ def test_a_transformer_layer_names_the_library_line():
 
     failure = scan(step, None, batches(x=3e38)).assert_born("forward")
     assert failure.context["inside"].startswith("torch/nn/modules/")
+
+
+def test_a_model_of_the_transformers_library_and_a_batch_with_no_label():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=10)
+    model = transformers.GPT2LMHeadModel(config)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 10)
+
+    def step(batch):
+        output = model(**batch)  # born
+        output.loss.backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        return output
+
+    ids = torch.ones(2, 5).long()
+    data = [transformers.BatchEncoding({"input_ids": ids, "labels": ids * n}) for n in (1, -100, 1)]
+    failure = scan(step, None, data).assert_born("forward")
+    assert failure.context["inside"].startswith("transformers/")
+    assert schedule.last_epoch == 2
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.tolist, lambda loss: loss.detach().numpy(), lambda loss: -loss.item()]
+)
+def test_a_loss_that_has_left_torch(convert):
+    step, init = training(log_of_zero)
+
+    def outer(state, batch):
+        return state, convert(step(state, batch)[1])
+
+    scan(outer, init, batches(y=0)).assert_born("forward")

@@ -19,6 +19,7 @@ Kind = Literal["numpy", "jax", "torch"]
 _CACHE_SIZED = 1 << 18  # elements
 # NumPy's own test is ten times slower on 16-bit floats than a look at their exponent.
 _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+_KINDS: dict[type, Kind | None] = {}
 
 
 class NonFinite(NamedTuple):
@@ -30,14 +31,27 @@ class NonFinite(NamedTuple):
 
 
 def kind_of(value: object) -> Kind | None:
+    cls = type(value)
+    if cls not in _KINDS:
+        _KINDS[cls] = _kind_of_class(value)
+    kind = _KINDS[cls]
+    return None if kind == "torch" and getattr(value, "is_meta", False) else kind
+
+
+def _kind_of_class(value: object) -> Kind | None:
     if isinstance(value, np.ndarray | np.generic):
         return "numpy"
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
     if jax and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
-        return "jax"
+        return None if is_reference(value) else "jax"
     if torch and isinstance(value, torch.Tensor):
-        return None if value.is_meta or torch.nn.parameter.is_lazy(value) else "torch"
+        return None if torch.nn.parameter.is_lazy(value) else "torch"
     return None
+
+
+def is_reference(value: object) -> bool:
+    """Whether `value` is one of JAX's mutable arrays, which has to be read with `[...]`."""
+    return type(value).__name__ == "Ref" and type(value).__module__.startswith("jax")
 
 
 def is_inexact(value: Any) -> bool:

@@ -34,7 +34,9 @@ class Findings:
         context = self._context(origin) | _damage(spoiled, loss)
         effect = _effect(reached, spoiled)
         if origin.source == "index":
-            return self._index_fault(origin, f"it was filled with NaN, and {effect}", context)
+            return self._index_fault(
+                origin, f"it was filled with NaN, and {effect}", context, phase
+            )
         return Failure(
             "non-finite",
             encodable(f"{_cause(origin, phase)}; {effect}"),
@@ -58,12 +60,14 @@ class Findings:
             context=_damage(spoiled, loss),
         )
 
-    def _index_fault(self, origin: Origin, effect: str, context: dict[str, Any]) -> Failure:
+    def _index_fault(
+        self, origin: Origin, effect: str, context: dict[str, Any], phase: str | None = "forward"
+    ) -> Failure:
         return Failure(
             "out-of-bounds",
             encodable(f"{origin.example}; {effect}"),
             locations=self.locations(origin.site),
-            phase="forward",
+            phase=phase,
             context=context,
         )
 

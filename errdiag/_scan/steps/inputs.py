@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from errdiag._scan.steps.provenance import Labels, Ledger, Origin, Source
 
 _REMEMBERED = 64
 _LARGEST_REMEMBERED = 1 << 20  # elements
+_CONSTANT = Origin("constant", "", False)
 
 
 class Inputs:
@@ -32,46 +34,52 @@ class Inputs:
     def remember(self, value: Any, labels: Labels) -> None:
         """Note a value that the user's Python now holds, and may convert."""
         if size_of(value) <= _LARGEST_REMEMBERED:
-            self._recent.appendleft((_pattern(value), labels))
+            self._recent.appendleft((_pattern(value), np.array(labels)))
 
     def operand(self, value: Any) -> Labels:
-        """Label what an operation was given. An infinity out of nowhere is a constant."""
-        for original, _, origin in self._given:
-            if value is original and not isinstance(value, float):
+        """Label what an operation was given. A value out of nowhere is a constant."""
+        if isinstance(value, float) and math.isinf(value):  # most likely written in the source
+            batch = (o for given, _, o in self._given if o.source == "batch" and _is(given, value))
+            return self._ledger.given(value, next(batch, _CONSTANT))
+        for given, _, origin in self._given:
+            if value is given:
                 return self._ledger.given(value, origin)
-        pattern = _pattern(value)
-        if pattern.size == 1 and not np.isnan(
-            value if isinstance(value, float) else to_host(value)
-        ):
-            return self.constant(value)
-        labels = self._recognised(value, pattern, self._converted(), trust_recent=pattern.size > 1)
-        if labels is None and pattern.size == 1:
-            labels = self._recognised(value, pattern, None, trust_recent=True)
-        return self.constant(value) if labels is None else labels
+        labels = self._recognised(value)
+        return (
+            self._ledger.given(value, self._converted() or _CONSTANT) if labels is None else labels
+        )
 
     def result(self, value: Any) -> Labels | None:
         """Label a result of the step that is no output of an operation."""
-        otherwise = self._converted() or self._events.first(unusual=False)
-        labels = self._recognised(value, _pattern(value), None, trust_recent=True)
-        if labels is None and otherwise is not None:
-            return self._ledger.given(value, otherwise)
-        if labels is None and self._recent:  # Python's arithmetic on a converted value
-            return self._recent[0][1]
-        return labels
+        event = self._events.first(unusual=True)
+        if event and not event.is_nan and not self._has_seen_a_fault():
+            return self._ledger.given(value, event)
+        if (labels := self._recognised(value)) is not None:
+            return labels
+        if origin := self._converted() or self._events.first(unusual=False):
+            return self._ledger.given(value, origin)
+        return next(self._faults(), None)  # Python's own arithmetic on a converted value
 
     def constant(self, value: Any) -> Labels:
-        return self._ledger.given(value, Origin("constant", "", False))
+        return self._ledger.given(value, _CONSTANT)
 
-    def _recognised(
-        self, value: Any, pattern: Array, otherwise: Origin | None, *, trust_recent: bool
-    ) -> Labels | None:
-        for known, labels in self._recent if trust_recent else ():
+    def _recognised(self, value: Any) -> Labels | None:
+        pattern = _pattern(value)
+        for known, labels in self._recent:
             if np.array_equal(known, pattern):
                 return labels.reshape(np.shape(value))
         for _, known, origin in self._given:
             if np.array_equal(known, pattern):
                 return self._ledger.given(value, origin)
-        return None if otherwise is None else self._ledger.given(value, otherwise)
+        return None
+
+    def _faults(self) -> Iterator[Labels]:
+        for _, labels in self._recent:
+            if (origin := self._ledger.origin(labels)) and not origin.is_given:
+                yield labels
+
+    def _has_seen_a_fault(self) -> bool:
+        return next(self._faults(), None) is not None
 
     def _converted(self) -> Origin | None:
         """What explains a value that NumPy computed: an event of its own, or else the batch."""
@@ -88,6 +96,10 @@ def _spoiled(leaves: Sequence[Leaf], source: Source) -> Iterator[tuple[Any, Arra
         if any(count):
             origin = Origin(source, leaf.path, bool(count.nans), example=_first(leaf.value))
             yield leaf.value, _pattern(leaf.value), origin
+
+
+def _is(given: Any, number: float) -> bool:
+    return isinstance(given, float) and given == number
 
 
 def _pattern(value: Any) -> Array:

@@ -45,9 +45,9 @@ def _disturbed(step: Primitive, operands: list[Any], result: Any) -> Any:
         jax_indexing.spoiled_elements(step, operands, result.shape), result.shape
     )
     changed = data.copy()
-    if is_inexact(data):  # unevenly, as a normalisation would take out a constant
+    if is_inexact(data):  # unevenly, to get past a normalisation, and keeping each sign
         noise = np.random.default_rng(0).uniform(0.25, 0.75, data[spoiled].shape)
-        changed[spoiled] = data[spoiled] * (1 - noise) + noise / 2
+        changed[spoiled] = np.where(data[spoiled] == 0, noise, data[spoiled] * noise)
     else:
         changed[spoiled] = np.where(data[spoiled] == 0, 1, 0)
     return host._replace(data=changed).to_device()

@@ -8,8 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +20,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 from errdiag._failure import Location
 from errdiag._scan.steps.arrays import type_text
 from errdiag._scan.steps.sites import Site
 
 Equation = Any
+
+# Before 0.10 these were in jax.core.
+_set_current_trace, _take_current_trace, _jaxprs_in_params = (
+    getattr(core, name, None) or getattr(sys.modules["jax._src.core"], name)
+    for name in ("set_current_trace", "take_current_trace", "jaxprs_in_params")
+)
 
 _CALLS = {
     "jit": "jaxpr",
@@ -46,6 +55,10 @@ PLACEMENTS = frozenset(
 )
 PRINTS = frozenset({"debug_callback", "debug_print"})
 _SHARDING_PARAMETERS = ("sharding", "out_sharding")
+# Older releases keep in a cached jaxpr the whole stack of the call that first traced it.
+_KEEPS_CALLERS = jax.__version_info__ < (0, 10)
+_TRACING_FUNCTIONS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+_LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _DEFINITION = re.compile(r"(.*) at (.+):(\d+)")
 
 
@@ -124,7 +137,7 @@ def all_equations(jaxpr: Any) -> Iterator[Equation]:
     for equation in jaxpr.eqns:
         yield equation
         if structure_of(equation.primitive, equation.params):
-            for inner in core.jaxprs_in_params(equation.params):
+            for inner in _jaxprs_in_params(equation.params):
                 yield from all_equations(inner)
 
 
@@ -154,9 +167,9 @@ class Scope:
 
     @classmethod
     def _of(cls, source: Any, outer: Scope | None) -> Scope:
-        names = str(source.name_stack)
-        backward = "transpose(" in names or bool(outer and outer.backward)
-        return cls(source, outer, backward, "jvp(" in names or bool(outer and outer.differentiated))
+        names = [e.name for e in source.name_stack.stack if type(e).__name__ == "Transform"]
+        backward = "transpose" in names or bool(outer and outer.backward)
+        return cls(source, outer, backward, "jvp" in names or bool(outer and outer.differentiated))
 
     def identity(self) -> tuple[int, ...]:
         """The same for each visit to one place in a jaxpr."""
@@ -164,6 +177,8 @@ class Scope:
 
     def own_frames(self) -> Iterator[Location]:
         for frame in self.source.traceback.frames if self.source.traceback else ():
+            if _KEEPS_CALLERS and self.outer and frame.function_name in _TRACING_FUNCTIONS:
+                return
             yield Location(frame.file_name, frame.line_num, frame.function_name.rpartition(".")[2])
 
     def frames(self) -> Iterator[Location]:
@@ -186,6 +201,19 @@ def bind_as_written(equation: Equation, operands: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager:
         results = equation.primitive.bind(*operands, **equation.params)
     return list(results) if equation.primitive.multiple_results else [results]
+
+
+def compile_pruned(
+    function: Callable[..., Any], operands: Sequence[Any]
+) -> tuple[Callable[[Sequence[Any]], Any], int]:
+    """`function`, compiled to be passed only the operands that it uses; and how many those are."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
+    jaxpr, used = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    compiled = jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, closed.consts)))
+    positions = [at for at, operand in enumerate(operands) if operand is not None]
+    needed = list(itertools.compress(positions, used))
+    tree = jax.tree.structure(shapes)
+    return lambda given: tree.unflatten(compiled(*(given[at] for at in needed))), len(needed)
 
 
 @contextlib.contextmanager
@@ -255,7 +283,7 @@ _SET_MESH = getattr(jax, "set_mesh", None)
 @contextlib.contextmanager
 def intercepting(handle: Handler) -> Iterator[None]:
     """Give `handle` each operation that the code inside would run, with its concrete operands."""
-    with core.take_current_trace() as plain:
+    with _take_current_trace() as plain:
         pass
 
     class ReplayTrace(type(plain)):  # type: ignore[misc]
@@ -280,18 +308,18 @@ def intercepting(handle: Handler) -> Iterator[None]:
                 trees.append(primitive.bind(*arguments, subfuns=(body,), **params))
                 return list(trees[0])
 
-            with core.set_current_trace(self):
+            with _set_current_trace(self):
                 results = jax.jit(staged)(*operands)
             return trees[0].update(results)
 
         def _call(self, function: Any, operands: Any) -> Any:
-            with core.set_current_trace(self):
+            with _set_current_trace(self):
                 return function.call_wrapped(*operands)
 
     with contextlib.ExitStack() as stack:
         trace = ReplayTrace()
         _pass_for_no_trace(trace, stack)
-        stack.enter_context(core.set_current_trace(trace))
+        stack.enter_context(_set_current_trace(trace))
         yield
 
 
@@ -302,7 +330,7 @@ def _pass_for_no_trace(trace: Any, stack: contextlib.ExitStack) -> None:
         original = getattr(owner, name, None)
 
         def excused(*arguments: Any) -> Any:
-            with core.take_current_trace() as current:
+            with _take_current_trace() as current:
                 pass
             with jax.core.eval_context() if current is trace else contextlib.nullcontext():
                 return original(*arguments)  # type: ignore[misc]
@@ -342,7 +370,7 @@ class CompiledCall:
 
 class CallObserver(NamedTuple):
     before: Callable[[CompiledCall], bool]  # true to see later calls of this code too
-    after: Callable[[CompiledCall, Any], None]  # with the executable
+    compiled: Callable[[CompiledCall], None]  # after a call that had to be compiled
 
 
 def observe_compiled_calls(observer: CallObserver) -> None:
@@ -351,19 +379,34 @@ def observe_compiled_calls(observer: CallObserver) -> None:
     steps run and what their errors say."""
     pjit = sys.modules["jax._src.pjit"]
     original = inspect.unwrap(pjit._pjit_call_impl_python)
+    lowered = _threads_that_lowered()
 
     @functools.wraps(original)
     def dispatch(*operands: Any, **params: Any) -> Any:
         call = CompiledCall(params["jaxpr"], params["name"], operands)
         stays_in_python = observer.before(call)
+        lowered.discard(threading.get_ident())
         results, executable, *rest = original(*operands, **params)
-        observer.after(call, executable)
+        if threading.get_ident() in lowered:
+            observer.compiled(call)
         return results, None if stays_in_python else executable, *rest
 
     if not {"jaxpr", "name"} <= inspect.signature(original).parameters.keys():
         raise TypeError("its dispatch has changed")
     type(pjit._cpp_pjit_cache_fun_only).clear_all()  # what ran while the user's file loaded
     pjit._pjit_call_impl_python = dispatch  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _threads_that_lowered() -> set[int]:
+    threads: set[int] = set()
+
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event == _LOWERING_EVENT:
+            threads.add(threading.get_ident())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return threads
 
 
 def _type_text(aval: Any, operand: Any) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from errdiag._scan.steps import jax_hooks as hooks
 from errdiag._scan.steps import jax_shards
+from errdiag._scan.steps.arrays import kind_of
 from errdiag._scan.steps.jax_hooks import HostArray, Program, Scope
 from errdiag._scan.steps.jax_values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
@@ -161,7 +162,7 @@ def _last_uses(jaxpr: Any) -> list[list[Any]]:
 
 
 def _unsharded(array: Any) -> Any:
-    if not isinstance(array, jax.Array) or not getattr(array, "committed", False):
+    if kind_of(array) != "jax" or not getattr(array, "committed", False):
         return array
     is_plain = isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
     return array if is_plain and array.devices() == {jax.devices()[0]} else _moved(array, None)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from errdiag._scan.steps import jax_hooks, jax_indexing
-from errdiag._scan.steps.arrays import count_non_finite, is_inexact, surely_finite
+from errdiag._scan.steps.arrays import count_non_finite, is_inexact, is_reference, surely_finite
 from errdiag._scan.steps.inputs import Inputs
 from errdiag._scan.steps.jax_values import Primitive, Value
 from errdiag._scan.steps.provenance import (
@@ -66,6 +66,8 @@ class JaxOrigins:
             self._inputs.remember(value.array, value.labels)
 
     def operate(self, step: Primitive, operands: list[Value], results: list[Any]) -> list[Value]:
+        if operands and is_reference(operands[0].array):
+            return self._access(operands, results)
         finite = [bool(surely_finite(result)) for result in results]
         if all(finite):
             return list(map(Value, results))
@@ -84,6 +86,13 @@ class JaxOrigins:
             Value(result, None if is_finite else self._ledger.follow(operation, result, before))
             for result, is_finite, before in zip(results, finite, inherited, strict=True)
         ]
+
+    def _access(self, operands: list[Value], results: list[Any]) -> list[Value]:
+        """What is written to a mutable array is recognised when it is read again."""
+        for array, labels in operands:
+            if labels is not None:
+                self._inputs.remember(array, labels)
+        return [self.enter(result, constant=False) for result in results]
 
 
 def _inherited(step: Primitive, operands: list[Value], results: list[Any]) -> Sequence[Any]:

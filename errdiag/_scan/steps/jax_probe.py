@@ -1,7 +1,7 @@
 """A small compiled function that tells whether a compiled step will index out of range.
 
-It is the step's own jaxpr less everything that follows a large matrix product, and the compiler
-drops whatever else no index depends on.
+It is the step's own jaxpr less everything that follows a large matrix product, and less
+whatever else no index depends on.
 """
 
 from __future__ import annotations
@@ -38,12 +38,19 @@ class _CarryLost(Exception):
 
 
 class Probe:
-    def __init__(self, closed_jaxpr: Any) -> None:
+    def __init__(self, closed_jaxpr: Any, operands: Sequence[Any]) -> None:
         self.places: list[Scope] = []
         self.unchecked: list[Scope] = []  # the model itself computes their indices
-        self._program = Program.of(closed_jaxpr)
         self._numbers: dict[tuple[int, ...], int] = {}
-        self._compiled = jax.jit(self._bad_indices)
+        arrays = [
+            operand if isinstance(aval, jax.core.ShapedArray) else None
+            for aval, operand in zip(closed_jaxpr.in_avals, operands, strict=True)
+        ]
+
+        def bad_indices(*known: Any) -> Extremes:
+            return self._run(Program.of(closed_jaxpr), list(known), Scope.nowhere()).extremes
+
+        self._compiled, self.operands_used = hooks.compile_pruned(bad_indices, arrays)
 
     @staticmethod
     def is_needed(closed_jaxpr: Any) -> bool:
@@ -55,16 +62,8 @@ class Probe:
 
     def __call__(self, operands: Sequence[Any]) -> Extremes:
         """By the number of the place. The values are not waited for."""
-        variables = self._program.jaxpr.invars
-        arrays = (
-            operand if isinstance(variable.aval, jax.core.ShapedArray) else None
-            for variable, operand in zip(variables, operands, strict=True)
-        )
-        extremes: Extremes = self._compiled(*arrays)
+        extremes: Extremes = self._compiled(operands)
         return extremes
-
-    def _bad_indices(self, *operands: Any) -> Extremes:
-        return self._run(self._program, list(operands), Scope.nowhere()).extremes
 
     def _run(self, program: Program, operands: Known, scope: Scope) -> _Results:
         jaxpr = program.jaxpr

@@ -13,6 +13,7 @@ import jax
 
 from errdiag._failure import Location
 from errdiag._scan.steps import jax_hooks as hooks
+from errdiag._scan.steps.arrays import kind_of
 from errdiag._scan.steps.jax_probe import Extremes, Probe
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.sites import Site, current_frames
@@ -34,11 +35,12 @@ class Suspicion:
 class JaxWatch:
     def __init__(self, recompiles: Recompiles, caveats: dict[str, str]) -> None:
         self._recompiles, self._caveats = recompiles, caveats
-        self._probes: weakref.WeakKeyDictionary[Any, Probe | None] = weakref.WeakKeyDictionary()
-        self._executables: dict[Location, list[weakref.ref[Any]]] = {}
+        self._probes: weakref.WeakKeyDictionary[Any, Probe] = weakref.WeakKeyDictionary()
+        self._is_watched: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._pending: list[tuple[Probe, Extremes, list[Location]]] = []
-        self._thread: int | None = None  # the step's, while it runs and we are not at work in it
-        hooks.observe_compiled_calls(hooks.CallObserver(self._before, self._after))
+        self._thread: int | None = None  # the step's, while it runs
+        self._probing: int | None = None  # the same, while the calls are our own
+        hooks.observe_compiled_calls(hooks.CallObserver(self._before, self._compiled))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,46 +61,43 @@ class JaxWatch:
         ]
 
     def _before(self, call: hooks.CompiledCall) -> bool:
+        if self._probing == threading.get_ident():
+            return False
         try:
-            if call.jaxpr not in self._probes:
-                needed = Probe.is_needed(call.jaxpr)
-                self._probes[call.jaxpr] = Probe(call.jaxpr) if needed else None
-            if (probe := self._probes[call.jaxpr]) and self._thread == threading.get_ident():
-                self._probe(probe, call)
+            if call.jaxpr not in self._is_watched:
+                self._is_watched[call.jaxpr] = Probe.is_needed(call.jaxpr)
+            if self._is_watched[call.jaxpr] and self._thread == threading.get_ident():
+                self._probing = self._thread
+                self._probe(call)
         except Exception as error:
-            self._probes[call.jaxpr] = None
+            self._is_watched[call.jaxpr] = False
             reason = f"{type(error).__name__}: {one_line(str(error)):.100}"
             self._caveats[call.name] = f"Indices out of range in {call.name} ({reason})."
-        return self._probes[call.jaxpr] is not None
-
-    def _probe(self, probe: Probe, call: hooks.CompiledCall) -> None:
-        if any(isinstance(o, jax.Array) and o.is_deleted() for o in call.operands):
-            return  # the call is about to fail, in JAX's own words
-        thread, self._thread = self._thread, None
-        try:
-            extremes = probe(call.operands)
         finally:
-            self._thread = thread
-        frames = current_frames()
+            if self._probing == threading.get_ident():
+                self._probing = None
+        return self._is_watched[call.jaxpr]
+
+    def _probe(self, call: hooks.CompiledCall) -> None:
+        if any(kind_of(operand) == "jax" and operand.is_deleted() for operand in call.operands):
+            return  # the call is about to fail, in JAX's own words
+        if call.jaxpr not in self._probes:
+            self._probes[call.jaxpr] = Probe(call.jaxpr, call.operands)
+        probe, frames = self._probes[call.jaxpr], current_frames()
+        extremes = probe(call.operands)
         self._pending.append((probe, extremes, frames))
         while probe.unchecked:
             if line := Site.of([*probe.unchecked.pop().frames(), *frames]).line:
                 where = f"{display_path(line[0])}:{line[1]}"
-                self._caveats[where] = (
-                    f"The range of the indices that the model computes at {where}."
-                )
-        if not extremes:
-            self._probes[call.jaxpr] = None
+                self._caveats[where] = f"The indices that the model itself computes at {where}."
+        if not probe.operands_used and not any(pair.any() for pair in extremes.values()):
+            self._is_watched[call.jaxpr] = False
 
-    def _after(self, call: hooks.CompiledCall, executable: Any) -> None:
-        if self._thread != threading.get_ident():
+    def _compiled(self, call: hooks.CompiledCall) -> None:
+        if self._thread != threading.get_ident() or self._probing:
             return
         try:
-            if (function := _function_of(call)) is None:
-                return
-            known = self._executables.setdefault(function, [])
-            if not any(seen() is executable for seen in known):
-                known[:] = [seen for seen in known if seen()] + [weakref.ref(executable)]
+            if function := _function_of(call):
                 self._recompiles.compiled(function, call.signature())
         except Exception as error:
             self._caveats["recompile"] = f"Recompilation ({type(error).__name__}: {error})."

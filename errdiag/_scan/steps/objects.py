@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from errdiag._scan.steps.arrays import is_inexact, kind_of
+from errdiag._scan.steps.arrays import is_inexact, is_reference, kind_of
 from errdiag._stacks import is_user_file
 
 DEEPEST = 100
@@ -26,7 +26,9 @@ _MODEL_PACKAGES = ("torch.nn.", "torch.optim.", "torch.amp.", "flax.", "equinox.
 _PLAIN_HOLDERS = ("types.SimpleNamespace", "argparse.Namespace", "collections.UserDict")
 _NEVER_STATE = ("torch.utils.data.", "datasets.", "grain.", "jax.", "jaxlib.", "pandas.")
 # Attributes that frameworks keep their members in, and that nobody writes in a path.
-_UNSPOKEN = frozenset({"_modules", "_parameters", "_buffers", "_raw_value", "raw_value", "_dict"})
+_UNSPOKEN = frozenset(
+    {"_modules", "_parameters", "_buffers", "_raw_value", "raw_value", "_dict", "_mapping"}
+)
 
 
 class Leaf(NamedTuple):
@@ -36,10 +38,10 @@ class Leaf(NamedTuple):
     value: Any
 
 
-def is_holder(value: Any) -> bool:
+def is_holder(value: Any, *, even_logs: bool = False) -> bool:
     """Whether `value` is something to look inside. Loggers, files and loaders are not."""
     if isinstance(value, _COLLECTIONS):
-        return not _is_log(value)
+        return even_logs or not _is_log(value)
     verdict = _holds_state(value.__class__)
     return _has_array(value) if verdict is None else verdict
 
@@ -81,11 +83,11 @@ class Walk:
     `mentions` grows whenever an array is met, even inside a holder that was visited before.
     """
 
-    def __init__(self, left_out: Container[int] = ()) -> None:
+    def __init__(self, left_out: Container[int] = (), *, even_logs: bool = False) -> None:
         self.leaves: list[Leaf] = []
         self.holders: dict[int, Any] = {}
         self.mentions = 0
-        self._left_out = left_out
+        self._left_out, self._even_logs = left_out, even_logs
         self._paths: dict[int, str] = {}  # of the arrays, and of the holders that have any
 
     def visit(self, value: Any, path: str, depth: int = 0) -> None:
@@ -100,7 +102,7 @@ class Walk:
             self.mentions += 1
             self._paths[id(value)] = path
             self.leaves.append(Leaf(path, value[...] if is_reference(value) else value))
-        elif depth < DEEPEST and is_holder(value):
+        elif depth < DEEPEST and is_holder(value, even_logs=self._even_logs):
             self.holders[id(value)] = value
             mentions = self.mentions
             for child_path, child in self._children(value, path):
@@ -126,15 +128,10 @@ class Walk:
                 yield path if unspoken else f"{dot}{name}", child
 
 
-def leaves_of(value: Any, path: str = "") -> list[Leaf]:
-    walk = Walk()
+def leaves_of(value: Any, path: str = "", *, even_logs: bool = False) -> list[Leaf]:
+    walk = Walk(even_logs=even_logs)
     walk.visit(value, path)
     return walk.leaves
-
-
-def is_reference(value: object) -> bool:
-    """Whether `value` is one of JAX's mutable arrays."""
-    return type(value).__name__ == "Ref" and type(value).__module__.startswith("jax")
 
 
 @functools.cache

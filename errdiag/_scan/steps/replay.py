@@ -136,7 +136,7 @@ class _Tracers:
     @contextlib.contextmanager
     def active(self, batch: Any, index: int | None = None) -> Iterator[None]:
         self._ledger.step = index
-        self._inputs.add_batch(leaves_of(batch))
+        self._inputs.add_batch(leaves_of(batch, even_logs=True))
         with contextlib.ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context())

@@ -9,6 +9,7 @@ from typing import Any
 
 from errdiag._scan.steps.arrays import kind_of, size_of, type_text
 from errdiag._scan.steps.objects import Leaf, leaves_of
+from errdiag._stacks import is_user_file
 from errdiag.errors import ConfigError
 
 _FORMS = (
@@ -21,29 +22,32 @@ _NO_TRAINING_LOSS = re.compile(
 )
 
 
-def check_signatures(step: Callable[..., Any], init: Callable[[], Any] | None) -> None:
-    if init is not None and not _accepts(init, 0):
+def takes_a_state(step: Callable[..., Any], init: Callable[[], Any] | None, *, named: bool) -> bool:
+    """Unless `init` was `named` by the user, it may be there for the file's own use."""
+    if _accepts(step, 1) and not (init and _accepts(step, 2) and (named or _names_a_state(step))):
+        if init and named:
+            raise ConfigError(
+                f"{_call_text(step)} takes no state, so what {_call_text(init)} returns has no use",
+                hint=_FORMS,
+            )
+        return False
+    if not _accepts(step, 2):
         raise ConfigError(
-            f"{_call_text(init)} cannot be called without arguments",
-            hint="Give its arguments defaults, or wrap it in a function that takes none.",
+            f"{_call_text(step)} cannot be called with a batch, or with a state and a batch",
+            hint=f"{_FORMS} {_MORE_ARGUMENTS}",
         )
-    if _accepts(step, 1 if init is None else 2):
-        return
-    if init is None and _accepts(step, 2):
+    if init is None:
         raise ConfigError(
             f"{_call_text(step)} takes a state, but there is no init_state() to make one",
             hint="Add a function init_state() that returns the first state, or name yours "
             "with --init NAME.",
         )
-    if init is not None and _accepts(step, 1):
+    if not _accepts(init, 0):
         raise ConfigError(
-            f"{_call_text(step)} takes no state, so what {_call_text(init)} returns has no use",
-            hint=_FORMS,
+            f"{_call_text(init)} cannot be called without arguments",
+            hint="Give its arguments defaults, or wrap it in a function that takes none.",
         )
-    raise ConfigError(
-        f"{_call_text(step)} cannot be called with a batch, or with a state and a batch",
-        hint=f"{_FORMS} {_MORE_ARGUMENTS}",
-    )
+    return True
 
 
 def split_result(result: Any, old_state: Any) -> tuple[Any, Any]:
@@ -70,7 +74,7 @@ def metrics_of(metrics: Any) -> list[Leaf]:
         metrics = float(metrics)
     return [
         Leaf(f"metrics{path}" if path.startswith("[") else path or "loss", value)
-        for path, value in leaves_of(metrics)
+        for path, value in leaves_of(metrics, even_logs=True)
     ]
 
 
@@ -95,12 +99,33 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     if not callable(function):
         return False
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature = inspect.signature(function)
+        if _may_supply_arguments(function) and not any(_binds(signature, n) for n in range(3)):
+            signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # it has no signature to read
+        return True
+    return _binds(signature, count)
+
+
+def _binds(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
     except TypeError:
         return False
-    except ValueError:  # it has no signature to read
-        pass
     return True
+
+
+def _may_supply_arguments(function: Any) -> bool:
+    """A decorator of the user's may, and nnx.cached_partial does; jit does not."""
+    code = function.__code__ if inspect.isfunction(function) else None
+    return code is not None and (
+        is_user_file(code.co_filename) or code.co_name == "cache_args_wrapper"
+    )
+
+
+def _names_a_state(step: Callable[..., Any]) -> bool:
+    """For a step that takes one argument or two: all but `step(batch, option=...)`."""
+    return "(batch" not in _call_text(step)
 
 
 def _call_text(function: Any) -> str:

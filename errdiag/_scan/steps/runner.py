@@ -24,7 +24,7 @@ from errdiag._scan.steps.numpy_events import NumPyEvents
 from errdiag._scan.steps.provenance import ReplayStopped
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.replay import Replay
-from errdiag._scan.steps.results import check_signatures, find_loss, metrics_of, split_result
+from errdiag._scan.steps.results import find_loss, metrics_of, split_result, takes_a_state
 from errdiag._scan.steps.roots import user_function
 from errdiag._scan.steps.timeline import Timeline
 from errdiag._stacks import display_path
@@ -47,8 +47,8 @@ class StepRunner:
         config: Config,
         watchdog: Watchdog,
     ) -> None:
-        check_signatures(step, init)
-        self._step, self._has_state, self._watchdog = step, init is not None, watchdog
+        self._has_state = takes_a_state(step, init, named=config.scan.init is not None)
+        self._step, self._watchdog = step, watchdog
         self._replay_seconds = config.scan.replay_timeout
         self._depth = config.error_handling.exception_location_traceback_depth
         self._findings = Findings(self._depth)
@@ -59,7 +59,7 @@ class StepRunner:
         self._seconds_clearing = 0.0
         self._watch: JaxWatch | None = None
         when_imported("jax", self._start_watching)
-        state = init() if init else None
+        state = init() if init and self._has_state else None
         self._timeline = Timeline(step, state, vars(module).get("dataset"), self._advance)
         self._judge = Judge(config.scan.exempt.get("non-finite", []), self._timeline.leaves())
 

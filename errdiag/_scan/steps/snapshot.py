@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from errdiag._scan.steps import objects
-from errdiag._scan.steps.arrays import kind_of
+from errdiag._scan.steps.arrays import is_reference, kind_of
 
 
 class Snapshot:
@@ -56,7 +56,7 @@ class Snapshot:
             self.arrays += 1
             self.nbytes += saved.nbytes
             return saved
-        if objects.is_reference(value):
+        if is_reference(value):
             return _Rewindable(value, lambda old: value.__setitem__(..., old), np.array(value[...]))
         if generator := _save_generator(value):
             return generator

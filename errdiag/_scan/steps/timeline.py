@@ -93,7 +93,11 @@ class Timeline:
         assert self._current is not None
         if self._was_rewound:
             batch = self.rewind()
-            self.state = self._advance(self.state, batch)
+            try:
+                self.state = self._advance(self.state, batch)
+            except Exception as error:
+                self._note_unrepeatable(error)
+                return
         self._since.append(self._current)
         self._backlog_bytes += self._current.batch.nbytes + _BYTES_PER_ARRAY
         self.backlog_seconds += seconds
@@ -108,7 +112,8 @@ class Timeline:
                 for _ in self._since:
                     self.state = self._advance(self.state, next(batches)[1])
             except Exception as error:
-                self._lose_backlog(error)
+                self._note_unrepeatable(error)
+                self._forget_backlog()
                 return self.rewind()
             if not self._spoiled_gradients():
                 self._take_copy()
@@ -177,12 +182,13 @@ class Timeline:
     def _forget_backlog(self) -> None:
         self._since, self._backlog_bytes, self.backlog_seconds = [], 0, 0.0
 
-    def _lose_backlog(self, error: Exception) -> None:
-        self._forget_backlog()
-        self.caveats.append(
-            f"The exact state after a failure: a step that had passed raised "
+    def _note_unrepeatable(self, error: Exception) -> None:
+        caveat = (
+            f"Every step from its exact state: a step that had passed raised "
             f"{type(error).__name__} when it was run again, so the scan went on from an older one."
         )
+        if caveat not in self.caveats:
+            self.caveats.append(caveat)
 
     def _leave_out_large_arrays(self) -> None:
         """A large NumPy array or plain tensor beside the step is taken for data that it reads."""

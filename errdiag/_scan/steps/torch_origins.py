@@ -24,6 +24,7 @@ from errdiag._scan.steps.torch_flow import Call
 
 # Their results hold whatever was in that memory before.
 _UNINITIALISED = re.compile(r"(?:new_)?empty|resize_|set_$")
+_HANDING_OVER = ("_local_scalar_dense", "detach")  # item(), and what precedes numpy()
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+), in (.+)')
 
 
@@ -57,15 +58,17 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
         call = Call.of(function, args, kwargs or {})
         for tensor in call.tensors():
             self._meet(tensor)
+        if call.name in _HANDING_OVER and (labels := self.labels_of(args[0])) is not None:
+            self._inputs.remember(args[0], labels)
         if function.is_view or torch.Tag.inplace_view in function.tags:
             return function(*args, **call.kwargs)
         before = call.with_written_copied(self._copy)
         returned = function(*args, **call.kwargs)
-        if call.name == "_local_scalar_dense" and (labels := self.labels_of(args[0])) is not None:
-            self._inputs.remember(args[0], labels)
         for part, result in before.parts(call.results(returned)):
             if _is_followed(result):
-                self._write(result, self._follow(part, result))
+                self._write(result, labels := self._follow(part, result))
+                if labels is not None and labels.size == 1:  # tolist() passes no dispatcher
+                    self._inputs.remember(result, labels)
         return returned
 
     def _meet(self, tensor: Any) -> None:
