@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import linecache
 import os
 import re
-import sys
-import sysconfig
 from collections.abc import Iterable
 
 from errdiag._failure import Location
@@ -19,6 +18,7 @@ _LIBRARY_PATH = re.compile(
     r"|[/\\]Python\d+[/\\]Lib[/\\]|\.(?:pyx|pxi|c|cc|cpp)$"
 )
 _OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
 _user_roots: list[str] = []
 
 
@@ -47,8 +47,7 @@ def is_user_file(file: str) -> bool:
     """Whether a file of this process is the user's."""
     if file.startswith(tuple(_user_roots)):
         return True
-    standard_library = sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix})
-    return not (is_our_file(file) or looks_like_library(file) or file.startswith(standard_library))
+    return not (is_our_file(file) or looks_like_library(file) or file.startswith(_STANDARD_LIBRARY))
 
 
 def choose_locations(stack: Iterable[Location], depth: int) -> tuple[Location, ...]:
@@ -56,7 +55,8 @@ def choose_locations(stack: Iterable[Location], depth: int) -> tuple[Location, .
 
     They are the user's, or the libraries' if the user has none, with short paths and source.
     """
-    frames = [frame for frame in stack if not is_our_file(frame.file)]
+    unrepeated = (frame for frame, _ in itertools.groupby(stack))  # as in a recursion
+    frames = [frame for frame in unrepeated if not is_our_file(frame.file)]
     chosen = [frame for frame in frames if is_user_file(frame.file)] or [
         frame for frame in frames if not frame.file.startswith("<frozen ")
     ]

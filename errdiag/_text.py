@@ -69,7 +69,8 @@ def clip(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     head, left_out = limit - limit // 4, len(text) - limit
-    return f"{text[:head]} [{left_out:,} characters left out] {text[head + left_out :]}"
+    # With no count, which would be wrong once an excerpt is clipped again.
+    return f"{text[:head]} [...] {text[head + left_out :]}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ _DAMAGED = "The file is damaged or cut short. Download or write it again, or rem
 _NETWORK = "Check that the server is reachable from this machine, and retry failed requests."
 _TOO_SLOW = "Find what was being waited for; raise the time limit only if it is merely slow."
 _BAD_VALUE = "A value is not what this line expects. Repair the data, or handle that case here."
+_BAD_TYPE = "A value has another type than this line expects. Often it is a missing one, as None."
 _STOP = "Nothing is wrong if the stop was meant. Lift the stopping condition to run the rest."
 _CHUNKS = "Pad the sequence length to a multiple of the feed-forward chunk size."
 _SETTING = "Correct the setting that the message names."
@@ -53,6 +54,12 @@ BY_TYPE: dict[str, tuple[str, str | None]] = {
     ),
     "SystemExit": ("process", "sys.exit() ends the whole process. Raise an exception instead."),
     "ValueError": ("data", _BAD_VALUE),
+    "TypeError": ("runtime", _BAD_TYPE),
+    "AttributeError": ("runtime", _BAD_TYPE),
+    "BdbQuit": (
+        "runtime",
+        "A breakpoint() was left in the code, and a job has no terminal for it.",
+    ),
     "ZeroDivisionError": ("compute", "Guard the division: look for an empty record."),
     "FloatingPointError": ("compute", "Guard the operation against zero and extreme values."),
     "OverflowError": ("compute", "A number is too large for its type. Clip it or widen the type."),

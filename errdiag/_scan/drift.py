@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
+import shlex
 from dataclasses import dataclass, field
 
 from errdiag._config import ScanConfig
-from errdiag._failure import Failure
+from errdiag._failure import Failure, Severity
 from errdiag._grouping import Group, Groups
 from errdiag._ranges import IndexSet
-from errdiag._scan.schema import DTYPE, KEYS, KIND, MODE, NONE, RARE, ROOT, SIZE, Schema, is_exempt
+from errdiag._scan.schema import (
+    DTYPE,
+    KEYS,
+    KIND,
+    MODE,
+    NONE,
+    RARE,
+    ROOT,
+    SIZE,
+    Schema,
+    child_name,
+    is_exempt,
+)
 
 UNSTACKABLE = ("an image", "an object")
 _MOST_RIVALS = 4  # with more forms than this and no majority, variety is the field's nature
@@ -76,11 +88,8 @@ def _judge_drift(
             verdicts.unjudged.append(name)
             continue
         subject = f"the {unit}" if name == ROOT else name
-        message = _describe_drift(subject, aspect, split)
-        failure = Failure("schema-drift", message, field=name)
-        if aspect == MODE:  # most processors convert an image, and some transforms do not
-            failure = dataclasses.replace(failure, severity="warning")
-        else:
+        failure = _drift_failure(name, subject, aspect, split)
+        if failure.severity is None:
             drifted.update(split.odd)
         verdicts.add(failure, split.odd, split.usual)
     return drifted
@@ -128,30 +137,42 @@ def _without_exempt_keys(
     """Exempting a field makes it optional too."""
     if not patterns:
         return forms
-    prefix = "" if name == ROOT else f"{name}."
     merged: dict[str, IndexSet] = {}
     for form, indices in forms.items():
         if form.startswith("["):
-            form = json.dumps([k for k in json.loads(form) if not is_exempt(prefix + k, patterns)])
+            form = json.dumps(
+                [k for k in json.loads(form) if not is_exempt(child_name(name, k), patterns)]
+            )
         merged.setdefault(form, IndexSet()).update(indices)
     return merged
 
 
-def _describe_drift(subject: str, aspect: str, split: _Split) -> str:
+def _drift_failure(name: str, subject: str, aspect: str, split: _Split) -> Failure:
     odd, usual = split.odd_form, split.usual_form
+    # Most processors convert an image's mode, and a chat's turns differ by design.
+    is_mixed_list = not split.odd - split.usual
+    is_harmless = aspect == MODE or (is_mixed_list and 10 * len(split.odd) > split.everyone)
+    elsewhere = "elsewhere" if is_mixed_list else f"in {split.most}"
+    hint = None
     if aspect == KIND:
-        return f"{subject} is {odd}, but in {split.most} it is {usual}"
-    if aspect in (DTYPE, MODE):
-        return f"{subject} has {aspect} {odd}, but in {split.most} it has {usual}"
-    if not (odd.startswith("[") and usual.startswith("[")):
-        return f"{subject} has {odd}, but in {split.most} it has {usual}"
-    found, expected = set(json.loads(odd)), set(json.loads(usual))
-    changes = [
-        f"{verb} the key{'s' * (len(keys) > 1)} {', '.join(map(repr, sorted(keys)[:10]))}"
-        for verb, keys in (("lacks", expected - found), ("has", found - expected))
-        if keys
-    ]
-    return f"{subject} {' and '.join(changes)}, unlike {split.most}"
+        message = f"{subject} is {odd}, but {elsewhere} it is {usual}"
+    elif not (odd.startswith("[") and usual.startswith("[")):
+        label = "" if aspect == KEYS else f"{aspect} "
+        message = f"{subject} has {label}{odd}, but {elsewhere} it has {usual}"
+    else:
+        found, expected = set(json.loads(odd)), set(json.loads(usual))
+        changes = [
+            f"{verb} the key{'s' * (len(keys) > 1)} {', '.join(map(repr, sorted(keys)[:10]))}"
+            for verb, keys in (("lacks", expected - found), ("has", found - expected))
+            if keys
+        ]
+        others = "the other items" if is_mixed_list else split.most
+        message = f"{subject} {' and '.join(changes)}, unlike {others}"
+        is_harmless |= is_mixed_list and expected <= found
+        exemption = shlex.quote(f"schema-drift:{child_name(name, min(found ^ expected))}")
+        hint = f"Give every sample the same keys. If one is optional, pass --exempt {exemption}."
+    severity: Severity | None = "warning" if is_harmless else None
+    return Failure("schema-drift", message, field=name, severity=severity, hint=hint)
 
 
 def _share_a_batch(sizes: dict[str, IndexSet], batch_size: int) -> bool:

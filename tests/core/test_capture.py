@@ -82,7 +82,7 @@ class Unprintable(Exception):
     [
         (Unprintable(), "<its __str__ raised TypeError>"),
         (OSError("bad name \udcff"), r"bad name \udcff"),
-        (ValueError("x" * 10**6), "characters left out"),
+        (ValueError("x" * 10**6), "[...]"),
         (SystemExit(3), "3"),
     ],
     ids=["unprintable", "surrogate", "huge", "exit"],

@@ -40,8 +40,8 @@ def test_printable_leaves_ordinary_text_alone():
 
 def test_clip_keeps_both_ends_and_counts_the_rest():
     assert _text.clip("abcdefgh", 8) == "abcdefgh"
-    assert _text.clip("a" * 6 + "-" * 1000 + "zz", 8) == "aaaaaa [1,000 characters left out] zz"
-    assert _text.clip("abcdef", 2) == "ab [4 characters left out] "
+    assert _text.clip("a" * 6 + "-" * 1000 + "zz", 8) == "aaaaaa [...] zz"
+    assert _text.clip("abcdef", 2) == "ab [...] "
 
 
 @pytest.mark.parametrize(

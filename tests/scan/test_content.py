@@ -210,3 +210,23 @@ def test_an_exception_that_ends_a_thread_is_a_warning():
     finding = only_finding(scan(map_source(body, top="import threading")))
     assert (finding.severity, finding.exception_type) == ("warning", "ZeroDivisionError")
     assert finding.indices == [4]
+
+
+@pytest.mark.parametrize(
+    ("item", "at", "severity"),
+    [
+        ("{'role': 1, 'tool_calls': 1}", (3,), "warning"),
+        ("{'image': 1}", (3, 5, 7, 9), "warning"),
+        ("{'Role': 1}", (3,), "error"),
+    ],
+)
+def test_the_items_of_a_list_may_vary_but_not_by_a_rare_slip(item, at, severity):
+    report = with_odd("{'chat': [{'role': 1}]}", f"{{'chat': [{{'role': 1}}, {item}]}}", at)
+    finding = only_finding(report)
+    assert (finding.severity, finding.indices, finding.field) == (severity, list(at), "chat[]")
+
+
+def test_the_hint_for_an_optional_key_names_an_exemption_that_works():
+    arguments = ("{'m': {'a': 1}}", "{'m': {'a': 1, 'z': 1}}")
+    assert "--exempt schema-drift:m.z." in only_finding(with_odd(*arguments)).hint
+    assert with_odd(*arguments, exempt={"schema-drift": "m.z"}).passed

@@ -189,3 +189,12 @@ def test_an_import_inside_a_sample_counts_as_loading():
     write("import time; time.sleep(2)", "heavy.py")
     report = scan(map_source("import heavy"), timeout=1, workers=1)
     assert (report.findings, report.checked) == ([], 20)
+
+
+def test_a_dataset_that_leaks_open_files_is_told_so():
+    top = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); OPEN = []"
+    report = scan(map_source("OPEN.append(open(__file__))", 100, top), workers=1)
+    finding = only_finding(report)
+    assert (report.exit_code, report.checked) == (1, 100)
+    assert "ulimit -n" in finding.hint
+    assert finding.locations[0].source == "OPEN.append(open(__file__))"

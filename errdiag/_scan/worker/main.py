@@ -5,9 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import resource
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
@@ -35,41 +37,43 @@ def main() -> NoReturn:
     remember_start_directory()
     with contextlib.suppress(ControllerGone):
         session = Session(channel, pulse, terminal)
+        is_loaded = False
         try:
-            _work(session)
+            serve = _load(session)
+            is_loaded = True
+            serve()
         except ControllerGone:
             raise
         except BaseException as error:
             session.pulse[POSITION] = IDLE
-            session.send(_refusal(error, session.job.target))
+            session.send(_refusal(error, session.job.target, is_loaded))
         session.receive()
     atexit._run_exitfuncs()  # the user's clean-up runs; a framework's slow teardown need not
     _exit(0)
 
 
-def _work(session: Session) -> None:
+def _load(session: Session) -> Callable[[], None]:
     job = session.job
     seeding.seed_when_imported(job.config.scan.seed or 0)
     exclude_compilation(session)
     target = load_target(job)
     examiner = Examiner(session, target, load_checks(job))
+    serve: Callable[[], None]
     if target.info.style == "steps":
         from errdiag._scan.worker.step_loop import StepLoop
 
         serve = StepLoop(session, target, examiner).serve
     else:
         loop = serve_map if target.info.style == "map" else serve_stream
-
-        def serve() -> None:
-            loop(session, target, examiner)
+        serve = functools.partial(loop, session, target, examiner)
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = peak if sys.platform == "darwin" else peak * 1024
     session.send(Loaded(target.info, memory, user_roots()))
-    serve()
+    return serve
 
 
-def _refusal(error: BaseException, target: str) -> Refused:
+def _refusal(error: BaseException, target: str, is_loaded: bool) -> Refused:
     innermost = error.__traceback__
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next
@@ -79,13 +83,18 @@ def _refusal(error: BaseException, target: str) -> Refused:
     failure = failure_from_exception(error, 1)
     where = f" at {failure.locations[0]}" if failure.locations else ""
     traceback = format_traceback(error)
+    what = f"{failure.exception_type}: {failure.message}"
+    if is_loaded:
+        return Refused(
+            f"a worker failed between two items: {what}{where}",
+            "A signal handler of yours may have raised it. If not, please report it.",
+        )
     if isinstance(error, SystemExit):
         return Refused(
             f"{target} called sys.exit({error.code!r}){where} while it was loading",
             "Put code that parses arguments or exits under `if __name__ == '__main__':`.",
             traceback,
         )
-    what = f"{failure.exception_type}: {failure.message}"
     if is_ours and not failure.locations and not isinstance(error, SyntaxError):
         return Refused(f"errdiag cannot use {target}: {what}", "If the target is sound, report it.")
     hint = "Fix the error in the traceback above; no sample was examined."

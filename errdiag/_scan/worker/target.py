@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import linecache
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ def load_target(job: Job) -> Target:
     sys.argv = [place]  # a file that parses arguments must not see ours
     sys.path.extend(path for path in job.import_paths if path not in sys.path)
     module = import_user_code(place, job.directory)
+    linecache.getlines(module.__file__ or "")  # now, in case the dataset uses up all open files
     step = init = None
     if job.find_step:
         step = _function(module, place, settings.step, "train_step")
