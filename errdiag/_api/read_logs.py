@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 
-from errdiag._api import ConfigSource, resolve_config
-from errdiag._config import override
+from errdiag._api import ConfigSource, make_gate, resolve_config
 from errdiag._failure import Severity
 from errdiag._files import StrPath
-from errdiag._gate import Gate
 from errdiag._logs import check_logs
 from errdiag._monitor import Monitor
 from errdiag._report import Report
@@ -42,15 +39,8 @@ def read_logs(
         errdiag.errors.ErrdiagError: If the logs are missing, empty, binary or unreadable.
     """
     settings = resolve_config(config)
-    gate_config = override(
-        settings.gate,
-        fail_on=fail_on,
-        ignore=[*settings.gate.ignore, *([ignore] if isinstance(ignore, str) else ignore)],
-        baseline=None if baseline is None else os.fspath(baseline),
-    )
-    gate = Gate(gate_config, "logs")
+    gate = make_gate(settings, "logs", fail_on=fail_on, ignore=ignore, baseline=baseline)
     targets = [paths] if isinstance(paths, str | os.PathLike) else paths
-    settings = dataclasses.replace(settings, gate=gate_config)
     report = check_logs([os.fsdecode(path) for path in targets], settings, Monitor())
     if report.error:
         raise RunError(report.error.message, hint=report.error.hint)

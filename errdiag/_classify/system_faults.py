@@ -35,7 +35,9 @@ _HARDWARE = (
         pattern=r"xid \(\S+\): (?:48|6[24]|7[49]|9[45]|119|120|140)\b",
         standalone=True,
     ),
-    Signature("gpu-lost", "hardware", ("fallen off the bus",), _BAD_GPU, standalone=True),
+    Signature(
+        "gpu-lost", "hardware", ("fallen off the bus",), _BAD_GPU, pattern=r"\bgpu", standalone=True
+    ),
     Signature("nvlink", "hardware", ("uncorrectable nvlink error",), _BAD_GPU, standalone=True),
 )
 
@@ -256,8 +258,8 @@ _COLLECTIVES = (
             "the leader task was preempted",
         ),
         _PEER,
-        pattern=r"\bpeer|remote|aborted|jax dist|heartbeats|leader|(?:read|write|socket) (?:error"
-        r"|closed|unexpectedly closed)|broken pipe",
+        pattern=r"nccl|jax dist|heartbeats|leader|peer (?:\[|\S+<\d)|socketprogress"
+        r"|gloo.{0,200}(?:peer|(?:read|writev?) error|closed|broken pipe|refused)",
         role="lost-peer",
         standalone=True,
     ),
@@ -295,7 +297,7 @@ _SCHEDULERS = (
         ("due to time limit",),
         "Ask for more time, and resume from the newest good checkpoint; errdiag check-ckpt on "
         "the run folder names it.",
-        pattern=r"cancelled at \d+-|\*\*\*",
+        pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*",
         role="stop",
         standalone=True,
     ),
@@ -309,7 +311,7 @@ _SCHEDULERS = (
             "received preemption notice",
         ),
         _RESUME,
-        pattern=r"cancelled|\*\*\*|low on resource|preemption notice",
+        pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*|low on resource|preemption notice",
         role="stop",
         standalone=True,
     ),

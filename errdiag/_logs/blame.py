@@ -183,7 +183,7 @@ def _beside(root: Record, fatal: list[Record]) -> Iterator[Record]:
     root_key = group_key(root.failure)
     is_settled = root.fate is Fate.DIED and not root.is_loss
     for record in fatal:
-        if record is root:
+        if record is root or (record.kind == "SIGABRT" and not record.ranks):
             continue
         is_caught = is_settled and record.fate is Fate.OPEN and record.role == "fault"
         if is_caught and record.failure.rule == "logged-error":

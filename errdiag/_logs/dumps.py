@@ -11,7 +11,7 @@ from errdiag._failure import Failure, Location
 from errdiag._logs.advice import next_command
 from errdiag._logs.incident import Gravity, Incident, quoted, user_locations
 from errdiag._logs.launchers import SIGNAL_NUMBERS, exit_incident
-from errdiag._logs.lines import Line, Speaker
+from errdiag._logs.lines import TRACEBACK, Line, Speaker
 
 PHRASES = ("fatal python error", "windows fatal exception", "(most recent call first):\n  file")
 
@@ -21,7 +21,7 @@ _START = re.compile(
     r"(?:Fatal Python error|Windows fatal exception): (.{1,200})|^Timeout \(\d.*\)!"
 )
 _THREAD = re.compile(r"(Current thread|Thread|Stack) .{0,80}\(most recent call first\)")
-_FRAME = re.compile(r'\s*File "([^"]{1,1000})", line (\d{1,9}) in (\S{1,200})')
+_FRAME = re.compile(r'"([^"]{1,1000})", line (\d{1,9}) in (\S{1,200})')
 _FILLER = re.compile(r"\s*$|  \S|Python runtime state|Current thread's C stack")
 _STUCK = "A thread did not get past this line in time. Look for a lock, a loop or a read here."
 
@@ -61,11 +61,15 @@ class Dumps:
             dump.is_chosen = not dump.has_current
             dump.has_current |= thread[1] == "Current thread"
             dump.frames = [] if dump.is_chosen else dump.frames
-        elif frame := _FRAME.match(text):
+        elif frame := _FRAME.search(text):  # a progress bar may have been drawn into the line
             if dump.is_chosen and len(dump.frames) < _MOST_FRAMES:
                 dump.frames.append(Location(frame[1], int(frame[2]), frame[3]))
-        elif not _FILLER.match(text):
-            if dump.has_current or text.startswith("Extension modules") or not _is_near(dump, line):
+        elif not (_FILLER.match(text) and _is_near(dump, line)):
+            if (
+                TRACEBACK in text
+                or text.startswith("Extension modules")
+                or not _is_near(dump, line)
+            ):
                 self._close(speaker)
             return False
         dump.last_number = line.number

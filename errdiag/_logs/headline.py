@@ -64,7 +64,7 @@ def _next_step(root: Record, finding: Finding) -> str:
     """A hint ends with what to do."""
     if command := root.incident.next_command:
         return as_advice(command)
-    last_sentence = re.split(r"(?<=[a-z)])\. (?=[A-Z])", finding.hint)[-1].rstrip(".")
+    last_sentence = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint)[-1].rstrip(".")
     return _uncapitalised(last_sentence.partition("; ")[0])
 
 
@@ -75,7 +75,7 @@ def _why_none(roll: Roll) -> str:
     if roll.victims and roll.silent:
         return f"{lead}, and it may be any of {_named(roll.silent)}"
     if len(roll.victims) > 1:
-        return "every rank waited for the others, so suspect the network or a mismatched collective"
+        return f"{lead}; if every rank is in these logs, suspect the network"
     return f"{lead}, so add the other ranks' output"
 
 

@@ -98,8 +98,11 @@ class Job:
 
     def _read(self, reader: Reader) -> Iterator[None]:
         source = reader.source
-        if self.follows and source.was_replaced():
-            reader.skimmer.start_over()
+        if self.follows and not reader.is_done and source.was_replaced():
+            reader.is_done = True  # what it held stays in the report
+            reader.skimmer.catch_up(final=True)
+            self._seen.discard(os.path.realpath(source.path))
+            self.discover()
         while not reader.is_done:
             if data := source.read():
                 reader.skimmer.add(data)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from errdiag._classify.system_faults import SIGNALS, SIGNATURES
 from errdiag._failure import Failure
 from errdiag._logs.incident import Gravity, Incident, quoted
-from errdiag._logs.lines import Line, Speaker
+from errdiag._logs.lines import NOBODY, Line, Speaker
 from errdiag._logs.roster import MOST_RANKS, Roster
 from errdiag._logs.vitals import Vitals
 
@@ -153,7 +153,9 @@ class Launchers:
             self._roster.has_launcher = True
             agent = (speaker.node, match["agent"])
             self._vitals.launcher_saw_failure(line, again=agent in self._agents)
-            if len(self._agents) < MOST_RANKS:
+
+            # Older releases print no pid, and then two nodes' agents may look alike.
+            if len(self._agents) < MOST_RANKS and (match["agent"] or speaker != NOBODY):
                 self._agents.add(agent)
             who = speaker._replace(local_rank=int(match["local"]), pid=int(match["pid"]))
             self._roster.introduce(who, line)

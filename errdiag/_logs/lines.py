@@ -30,7 +30,8 @@ _PREFIX = re.compile(
       (?:,[ ]ip=(?P<ip>[\w.:]{1,45}))?\)[ ]?
     | \[(?P<pod>pod/[\w.-]{1,253}/[\w.-]{1,63})\][ ]?                    # kubectl --prefix
     | (?P<service>[a-z][\w.-]{0,60}[-_]\d{1,4})[ ]{1,30}\|(?:[ ]|$)      # docker compose
-    | (?P<host>(?=[a-z.-]{0,60}\d)[a-z\d][a-z\d.-]{1,60}(?<!\.py)|localhost):(?:[ ]|$)  # pdsh
+    | (?!python|slurm|step|epoch|iter|batch|fold|cuda|fp\d|bf\d)         # DeepSpeed's pdsh
+      (?P<host>(?=[a-z.-]{0,60}\d)[a-z\d][a-z\d.-]{1,60}(?<!\.py)(?<!\.sh)|localhost):(?:[ ]|$)
     """,
     re.X,
 )
@@ -99,11 +100,7 @@ class Line(NamedTuple):
 
 def parse_line(number: int, raw: bytes | bytearray) -> Iterator[Line]:
     """The lines in one line of the file: a progress bar or a JSON record holds several."""
-    try:
-        text = raw.decode()
-    except UnicodeDecodeError:
-        text = raw.decode(errors="replace")
-    return _split(Line(number, text), nesting=0)
+    return _split(Line(number, raw.decode(errors="replace")), nesting=0)
 
 
 def _split(outer: Line, nesting: int) -> Iterator[Line]:

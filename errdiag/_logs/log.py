@@ -24,6 +24,7 @@ PHRASES = tuple(
 )
 
 _AFTERMATH_LINES = 200
+_PATIENCE_LINES = 5000  # further ones, in search of a step of training
 _MOST_CHANNELS = 1 << 12
 
 
@@ -46,12 +47,16 @@ class Log:
         self._outlived: dict[tuple[Hashable, Fate], Incident] = {}
         self._previous: dict[Speaker, Line] = {}
         self._last_reporter: Speaker | None = None
-        self._aftermath = 0
+        self._aftermath = -_PATIENCE_LINES  # lines left to read, whatever they say
+        self._beats_at_incident = 0.0
 
     @property
     def wants_more(self) -> bool:
         """Whether the next line matters, whatever it says."""
-        return self._aftermath > 0 or self._tracebacks.is_reading
+        if self._aftermath > 0 or self._tracebacks.is_reading:
+            return True
+        is_unsettled = self.vitals.beats < self._beats_at_incident + 2 * vitals.CONVINCING_BEATS
+        return is_unsettled and self._aftermath > -_PATIENCE_LINES
 
     def read_line(self, number: int, raw: bytes | bytearray) -> None:
         for line in parse_line(number, raw):
@@ -138,7 +143,7 @@ class Log:
         self._add(incident)
 
     def _add(self, incident: Incident) -> None:
-        self._aftermath = _AFTERMATH_LINES
+        self._aftermath, self._beats_at_incident = _AFTERMATH_LINES, self.vitals.beats
         key = _key(incident)
         if key in self._recent:
             self._retire(key)

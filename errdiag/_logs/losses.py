@@ -28,6 +28,12 @@ _NO_MEASUREMENT = re.compile(
     r"(?<![a-z])(?:best|min|max|lowest|prev|previous|initial|init|target|threshold|limit|scale"
     r"|scaler|clip|cap|if|when|on|whether|no|es)(?![a-z])"
 )
+_DETECTED = re.compile(
+    r"(?<!no )(?<![\w/])(?:nan|non-finite)(?:(?: or |/)inf)? "
+    r"(?:loss (?:detected|encountered|at step)|(?:detected|encountered|found) in (?:the )?loss)"
+)
+#: A remark on one step, as against a value that is printed at each.
+_REMARK = re.compile(r"(?i)skip|warn|detected|encountered|\bloss (?:is|was) ")
 _HELD_OUT = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev)(?![a-z])")
 _STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12})")
 _HINT = (
@@ -75,51 +81,56 @@ class Losses:
 
     def read(self, line: Line, lowered: str) -> bool:
         """Return whether a loss has just turned non-finite."""
-        if "loss" not in lowered or not (self._open or "nan" in lowered or "inf" in lowered):
+        may_be_bad = "nan" in lowered or "inf" in lowered.replace("info", "") or "finite" in lowered
+        if "loss" not in lowered or not (self._open or may_be_bad):
             return False
-        turned = False
+        was_open = self._open
+        speaker = with_named_rank(line.speaker, lowered)
+        if speaker.task is not None and not _STEP.search(lowered):
+            speaker = speaker._replace(task=None)  # the number before the colon may be the step
         for match in _VALUE.finditer(lowered):
             if not (match["bad"] or self._open) or not (name := _name_of(match)):
                 continue
-            key = (name, with_named_rank(line.speaker, lowered))
-            streak = self._streaks.get(key)
-            if not match["bad"]:
-                self._recover(streak or self._streaks.get((name, key[1].channel)))
-            elif streak and not streak.is_over:
-                streak.last = quoted(line)
-            elif streak or len(self._streaks) < _MOST_LOSSES:
+            if match["bad"]:
                 start = max(match.start() - len(name.partition("loss")[0]), 0)
-                spelling = line.text[start : match.end("suffix")].encode(errors="replace")
-                recoveries = streak.recoveries if streak else 0
-                first = quoted(line)
-                self._streaks[key] = _Streak(first, first, match["bad"], spelling, recoveries)
-                self._open += 1
-                turned = True
-        return turned
+                spelling = line.text[start : match.end("suffix")]
+                self._extend(name, speaker, line, match["bad"], spelling)
+            else:
+                self._recover(self._streaks.get((name, speaker)))
+                self._recover(self._streaks.get((name, speaker.channel)))
+        if may_be_bad and _DETECTED.search(lowered):
+            self._extend("loss", speaker, line, "nan", "loss")
+        return self._open > was_open
 
     def incidents(self, restart_line: int, beat_line: int) -> Iterator[Incident]:
-        """A FATAL one for each loss that stayed non-finite, a MILD one for each that recovered.
+        """A FATAL one if a loss stayed non-finite, and a MILD one for each that recovered.
 
         `beat_line` is that of the last step of training.
         """
         lasting = None
         for (name, speaker), streak in self._streaks.items():
-            placeholder = "inf" in streak.value and _HELD_OUT.search(name)
-            if placeholder and streak.is_over:
-                continue  # shown until the first evaluation
-            # One remark, such as "loss is nan, skipping", that later steps did not repeat.
-            passing = (
-                streak.first is streak.last
-                and streak.last.number < beat_line
-                and (streak.last.level == "W" or "skip" in streak.last.text.lower())
-            )
-            over = streak.is_over or placeholder or passing or streak.last.number < restart_line
-            if not over and (lasting is None or lasting.line.number > streak.first.number):
-                lasting = _incident(name, speaker, streak, Gravity.FATAL)
-            elif over:
+            # A held-out loss is often shown as infinite until the first evaluation.
+            is_placeholder = "inf" in streak.value and _HELD_OUT.search(name)
+            if is_placeholder and streak.is_over:
+                continue
+            last = streak.last
+            was_passed = last.number < beat_line and _REMARK.search(last.text)
+            if streak.is_over or is_placeholder or was_passed or last.number < restart_line:
                 yield _incident(name, speaker, streak, Gravity.MILD)
+            elif lasting is None or lasting.line.number > streak.first.number:
+                lasting = _incident(name, speaker, streak, Gravity.FATAL)
         if lasting:
             yield lasting
+
+    def _extend(self, name: str, speaker: Speaker, line: Line, value: str, spelling: str) -> None:
+        streak, line = self._streaks.get((name, speaker)), quoted(line)
+        if streak and not streak.is_over:
+            streak.last = line
+        elif streak or len(self._streaks) < _MOST_LOSSES:
+            recoveries = streak.recoveries if streak else 0
+            as_bytes = spelling.encode(errors="replace")
+            self._streaks[name, speaker] = _Streak(line, line, value, as_bytes, recoveries)
+            self._open += 1
 
     def _recover(self, streak: _Streak | None) -> None:
         if streak and not streak.is_over:
@@ -149,7 +160,7 @@ def _incident(name: str, speaker: Speaker, streak: _Streak, gravity: Gravity) ->
     if gravity is Gravity.MILD:
         message += ", and training went on."
     else:
-        message += "." if streak.first is streak.last else " and stayed so."
+        message += "." if streak.first == streak.last else " and stayed so."
     return Incident(
         failure=Failure("non-finite", message, category="compute", hint=_HINT, field=name),
         gravity=gravity,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from errdiag._classify import SIGNATURES, find_signature
-from errdiag._classify.signature import Signature
+from errdiag._classify import SIGNATURES
+from errdiag._classify.signature import Signature, matcher
 from errdiag._failure import Failure
 from errdiag._logs.incident import (
     MESSAGE_CHARACTERS,
@@ -19,13 +19,19 @@ from errdiag._logs.lines import NOBODY, Line
 from errdiag._logs.tracebacks import looks_like_exception
 from errdiag._text import clip
 
-_NEEDLES = tuple(needle for row in SIGNATURES if row.standalone for needle in row.needles)
-PHRASES = (*_NEEDLES, "terminate called after", "terminated with exception")
+_STANDALONE = [row for row in SIGNATURES if row.standalone]
+_find_standalone = matcher(_STANDALONE)
+
+PHRASES = (
+    *(needle for row in _STANDALONE for needle in row.needles),
+    "terminate called after",
+    "terminated with exception",
+)
 
 _RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
 _DYING = re.compile(r"what\(\):|terminated with exception|terminating process because")
 _LAST_WORDS = re.compile(
-    r"^\s*what\(\):|terminated with exception|^\S+\.py: error: "
+    r"^\s*what\(\):|^\S+\.py: error: "
     r"|^\S*python[\d.]*: (?:can't open|no module)"
     r"|^error: unrecognized arguments|^\S+: line \d+: \S+: command not found"
 )
@@ -41,12 +47,10 @@ _COLLECTIVE = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w{1,40})")
 
 
 def incident_in(line: Line, lowered: str) -> Incident | None:
-    is_known = any(map(lowered.__contains__, _NEEDLES))
-    signature = find_signature(line.text) if is_known else None
-    if signature and signature.standalone:
+    if signature := _find_standalone(line.text):
         return _known_fault(line, lowered, signature)
-    if "error" in lowered or "exception" in lowered or "what()" in lowered or ": " in lowered:
-        if _LAST_WORDS.search(lowered):
+    if ": " in lowered:
+        if "terminated with exception" in lowered or _LAST_WORDS.match(lowered):
             failure = Failure("logged-error", _words(line.text), category="process")
             return _incident(line, lowered, failure, Gravity.UNCAUGHT)
         if (match := looks_like_exception(line.text)) and match[2] and _is_error(match[1]):
@@ -54,7 +58,10 @@ def incident_in(line: Line, lowered: str) -> Incident | None:
             failure = Failure("logged-error", clip(match[2], MESSAGE_CHARACTERS), name)
             return _incident(line, lowered, failure, Gravity.REPORTED)
     # torch's monitor ends a stuck rank with such a line too; that rank's silence says more.
-    if line.level == "F" and "dump debug info" not in lowered:
+    may_be_fatal = (
+        "critical" in lowered or "fatal" in lowered or "f" in lowered[:2] or ": f " in lowered
+    )
+    if may_be_fatal and line.level == "F" and "dump debug info" not in lowered:
         return _incident(
             line, lowered, Failure("logged-error", _words(line.text)), Gravity.REPORTED
         )

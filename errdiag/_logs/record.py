@@ -11,7 +11,7 @@ from errdiag._grouping import to_finding
 from errdiag._logs.fate import LIVED, Fate
 from errdiag._logs.incident import Gravity, Incident
 from errdiag._logs.log import Log
-from errdiag._logs.roster import ATTEMPT_FOLDER
+from errdiag._logs.roster import ATTEMPT_FOLDER, number_by_analogy
 from errdiag._report import Evidence
 
 ECHOES = ("lost-peer", "timeout")
@@ -105,6 +105,7 @@ class Record:
 
 def records_of(logs: Sequence[Log]) -> Iterator[Record]:
     """A log that shows no training of its own takes its signs of life from the others."""
+    number_by_analogy(log.roster for log in logs)
     last_attempts: dict[str, int] = {}
     for path in filter(None, (ATTEMPT_FOLDER.match(log.path) for log in logs)):
         run = path["run"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 from errdiag._logs.lines import NOBODY, Line, Speaker
 
@@ -30,6 +32,7 @@ _ANNOUNCEMENT = re.compile(
     r"(?P<size>\d{1,6})\b"
 )
 _WORLD_SIZE = re.compile(r"(?<!\w)(?<!local )(?<!parallel )world[_ ]size[ =:]{1,3}(\d{1,6})\b")
+_LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,5})([^0-9]*)$")
 _RAY_WORKER = re.compile(r"ip=([\w.:]{1,45}), pid=(\d{1,9})\) world_rank=(\d{1,6})")
 _DEEPSPEED_WORKER = re.compile(r"process (\d{1,9}) spawned with command.*?--local_rank=(\d{1,4})")
 
@@ -44,6 +47,7 @@ class Roster:
         self.tasks: set[int] = set()  # that srun said have ended
         self.has_master = False  # a PyTorchJob numbers its workers from 0, after its master
         self.stands_alone = True  # as the job's only log
+        self.rank_by_analogy: int | None = None
         self.path = path
         self._ranks_on: dict[Speaker, set[int]] = {}
         self._first_ranks: dict[tuple[int | None, str | None], int] = {}  # of each node
@@ -104,6 +108,7 @@ class Roster:
         if who.task is not None:
             return None if self._tasks_are_nodes() else next(iter(ranks), who.task)
         named = self._rank_in_name(who.host or self.path)
+        named = self.rank_by_analogy if named is None and who == NOBODY else named
         if who == NOBODY and len(self.heard) > len(ranks):
             return None  # a driver's own lines, among its workers' labelled ones
         # A lone log in which only rank 0 speaks up may well be shared by all.
@@ -155,3 +160,15 @@ class Roster:
         if not matches:
             return None
         return int(matches[-1][1]) + (self.has_master and matches[-1][0].startswith("worker"))
+
+
+def number_by_analogy(rosters: Iterable[Roster]) -> None:
+    """If out.0.txt and out.1.txt hold ranks 0 and 1, then out.2.txt is rank 2's, even if empty."""
+    series: dict[str, dict[int, Roster]] = defaultdict(dict)
+    for roster in rosters:
+        if match := _LAST_NUMBER.search(roster.path):
+            series[roster.path[: match.start(1)] + match[2]][int(match[1])] = roster
+    for files in series.values():
+        fits = [set(r.heard) == {n} and not r.has_launcher for n, r in files.items() if r.heard]
+        for number, roster in files.items():
+            roster.rank_by_analogy = number if fits and all(fits) else None

@@ -14,7 +14,9 @@ import numpy as np
 SHORTEST_PHRASE = 15
 
 _FOLD = bytes(byte | 0x20 for byte in range(256))  # lowers letters, and keeps the rest distinct
-_HASH_BITS = 20
+#: What may follow `nan` or `inf`, folded: no letter or underscore, but the rest of `infinity`.
+_MAY_FOLLOW = np.array([byte not in b"abcdefghjklmnopqrstuvwxyz\x7f" for byte in range(256)])
+_HASH_BITS = 18
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SHIFT = np.uint64(64 - _HASH_BITS)
 
@@ -39,6 +41,7 @@ class Sieve:
         self._text = bytearray(size + 16)
         self._folded = np.frombuffer(self._text, np.uint8)
         self._mask, self._other = np.empty(size, np.bool_), np.empty(size, np.bool_)
+        self._is_n = np.empty(size + 2, np.bool_)
         self._hashes = np.empty(size // 8, np.uint64)
 
     def load(self, block: bytearray, size: int) -> int:
@@ -66,17 +69,25 @@ class Sieve:
             if 8 * index >= offset and self._text.startswith(phrase, 8 * index - offset)
         ]
 
-    def has_non_finite(self) -> bool:
-        """Whether `nan` or `inf` occurs, other than as in `INFO` or `nan_count`."""
+    def may_hold_non_finite(self) -> bool:
+        """Whether `nan` or `inf` may end a word. `INFO` and `nan_count` are ruled out."""
         size, folded = self._size, self._folded
         found, other = self._mask[:size], self._other[:size]
-        for first, second, third in (b"nan", b"inf"):
-            np.equal(folded[:size], first, out=found)
-            found &= np.equal(folded[1 : size + 1], second, out=other)
-            found &= np.equal(folded[2 : size + 2], third, out=other)
-            if found.any():
-                found &= np.not_equal(folded[3 : size + 3], ord("o"), out=other)
-                found &= np.not_equal(folded[3 : size + 3], ord("_") | 0x20, out=other)
-                if found.any():
-                    return True
-        return False
+        is_n = np.equal(folded[: size + 2], ord("n"), out=self._is_n[: size + 2])
+        np.equal(folded[1 : size + 1], ord("a"), out=found)
+        found &= is_n[:size]
+        found &= is_n[2:]
+        if found.any() and self._ends_a_word(3):
+            return True
+        np.equal(folded[1 : size + 1], ord("f"), out=found)
+        found &= is_n[:size]
+        found &= np.not_equal(folded[2 : size + 2], ord("o"), out=other)
+        if not found.any():
+            return False
+        found[1:] &= np.equal(folded[: size - 1], ord("i"), out=other[1:])
+        return self._ends_a_word(2)
+
+    def _ends_a_word(self, length: int) -> bool:
+        """Whether a word may end `length` bytes after any place in the mask."""
+        following = self._folded[self._mask[: self._size].nonzero()[0] + length]
+        return bool(_MAY_FOLLOW[following].any())

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from errdiag._failure import Failure
 from errdiag._logs.accusations import Charge
 from errdiag._logs.fate import Fate
-from errdiag._logs.incident import Gravity, Incident
+from errdiag._logs.incident import Gravity, Incident, quoted
 from errdiag._logs.log import Log
 from errdiag._logs.record import Record
-from errdiag._logs.roster import MOST_RANKS
+from errdiag._logs.roster import ATTEMPT_FOLDER, MOST_RANKS
 from errdiag._report import Evidence
 
 _STUCK = (
@@ -21,8 +21,9 @@ _STUCK = (
     "when it stalls again."
 )
 _VANISHED = (
-    "Its output just stops, as when a process is killed or its node goes down. Look for an "
-    "oom-kill in that node's dmesg, or in the scheduler's accounting."
+    "Its output just stops, as when a process is killed, its node goes down, or it runs out of "
+    "batches before the others. Look for an oom-kill in that node's dmesg, or in the scheduler's "
+    "accounting."
 )
 _MISMATCH = (
     "The ranks must call the same collectives in the same order. Look for a branch that only "
@@ -148,7 +149,8 @@ def _culprit(logs: Sequence[Log], ranks: set[int], witness: Record, *, waited: b
     record = Record.of(incident, witness.log, Fate.DIED)
     record.ranks, record.evidence = set(ranks), witness.evidence[:1]
     for log in logs:
-        if line := log.roster.heard.get(min(ranks)):
-            record.evidence.append(Evidence(log.roster.path, line.number, line.text.strip()))
+        # The files of an attempt's folder share a roster, so the line may be any one's.
+        if (line := log.roster.heard.get(min(ranks))) and not ATTEMPT_FOLDER.match(log.path):
+            record.evidence.append(Evidence(log.path, line.number, quoted(line).text))
             break
     return record

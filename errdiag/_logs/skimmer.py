@@ -52,21 +52,18 @@ class Skimmer:
             limit = len(self._buffer) - TAIL_BYTES
             if end := self._line_start(limit):
                 self._skim(end)
-                del self._buffer[:end]
             elif limit > _LONGEST_LINE:
-                self._skim(limit)
-                del self._buffer[: limit - _OVERLAP]
+                self._skim(limit, overlap=_OVERLAP)
             else:
                 break
 
     def catch_up(self, *, final: bool) -> None:
         """Parse what was held back as the tail. Unless `final`, half a line waits for its rest."""
-        end = len(self._buffer) if final else self._line_start(len(self._buffer))
-        if end > 2 * HEAD_BYTES and (body := self._line_start(end - TAIL_BYTES)):
+        size = len(self._buffer)
+        is_large = size > 2 * HEAD_BYTES or (size > 2 * TAIL_BYTES and self._head_left <= 0)
+        if is_large and (body := self._line_start(size - TAIL_BYTES)):
             self._skim(body)
-            del self._buffer[:body]
-            end -= body
-        if end:
+        if end := len(self._buffer) if final else self._last_line_end():
             self._begin_block()
             self._feed(0, end)
             self.lines += self._buffer.count(b"\n", 0, end)
@@ -76,16 +73,12 @@ class Skimmer:
             self.lines += self._mid_line
             self._mid_line = False
 
-    def start_over(self) -> None:
-        """The file was replaced. Its lines are numbered on, so that they stay in order."""
-        self.catch_up(final=True)
-        self._head_left = HEAD_BYTES
-
-    def _skim(self, end: int) -> None:
+    def _skim(self, end: int, overlap: int = 0) -> None:
+        """Parse what matters of the buffer up to `end`, and drop that part."""
         buffer, sieve, log = self._buffer, self._shared.sieve, self._log
         newlines = sieve.load(buffer, end)
         offsets = sieve.phrases()
-        if sieve.has_non_finite():
+        if sieve.may_hold_non_finite():
             offsets += non_finite_offsets(buffer, end)
         self._begin_block()
         if self._head_left > 0:
@@ -96,9 +89,13 @@ class Skimmer:
         # The last value of a loss that is non-finite decides whether it stayed so.
         for offset in sorted(buffer.rfind(name, 0, end) for name in log.losses.watched()):
             self._visit(offset, end, 0)
-        self._visit(end - 1, end, _CONTEXT_LINES - 1)  # the context of the next block's first line
-        self.lines += newlines
-        self._mid_line = buffer[end - 1] != 10
+        self._follow_up(end - 1, end)
+        # The last lines stay, as the context of the next block's first.
+        cut = end - overlap if overlap else self._context_start(end, _CONTEXT_LINES)
+        cut = cut if end - cut <= _OVERLAP and cut else end
+        self.lines += newlines - buffer.count(b"\n", cut, end)
+        self._mid_line = buffer[cut - 1] != 10
+        del buffer[:cut]
 
     def _begin_block(self) -> None:
         self._cursor = 0
@@ -109,10 +106,14 @@ class Skimmer:
         self._follow_up(offset, end)
         if offset < self._cursor:
             return
-        start = self._line_start(offset, self._cursor)
-        for _ in range(context):
-            start = self._line_start(start - 1, self._cursor) if start > self._cursor else start
+        start = self._context_start(self._line_start(offset, self._cursor), context)
         self._feed(start, self._line_end(offset, end))
+
+    def _context_start(self, start: int, lines: int) -> int:
+        for _ in range(lines):
+            if start > self._cursor:
+                start = self._line_start(start - 1, self._cursor)
+        return start
 
     def _follow_up(self, offset: int, end: int) -> None:
         while self._log.wants_more and self._cursor <= offset:
@@ -134,6 +135,9 @@ class Skimmer:
         if offset - max(newline, floor) > _OVERLAP:
             newline = max(newline, self._buffer.rfind(b"\r", floor, offset))
         return max(newline + 1, floor)
+
+    def _last_line_end(self) -> int:
+        return max(self._buffer.rfind(b"\n"), self._buffer.rfind(b"\r")) + 1
 
     def _line_end(self, offset: int, end: int) -> int:
         newline = self._buffer.find(b"\n", offset, end)

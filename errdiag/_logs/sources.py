@@ -102,17 +102,12 @@ class Source:
         return data
 
     def was_replaced(self) -> bool:
-        """Whether the file was rotated or truncated. If so, reading starts from its top."""
+        """Whether the file was rotated or truncated."""
         try:
             status = os.stat(self.path)
         except OSError:
             return False
-        if not self.is_file or (status.st_ino == self._inode and status.st_size >= self.position):
-            return False
-        self._inode, self.position = status.st_ino, 0
-        self._magic = self._head = b""
-        self._decompressor = self._decoder = None
-        return True
+        return self.is_file and (status.st_ino != self._inode or status.st_size < self.position)
 
     def rest(self) -> None:
         """Close a file until the next read, as a job may have more logs than we may open."""

@@ -87,7 +87,7 @@ def _resolve(
     real, processes = _without_wrappers(blocks, frames, speaker)
     main, origin = real[-1], real[0]
     role = _role_of(main)
-    if origin is not main and _role_of(origin) in ("lost-peer", "timeout"):
+    if origin is not main and role != "stop" and _role_of(origin) in ("lost-peer", "timeout"):
         role = _role_of(origin)
     elif origin is not main and role in ("lost-peer", "timeout") and origin.end:
         main, role = origin, _role_of(origin)  # cleaning up after it failed too
@@ -207,7 +207,8 @@ def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
     incident.logged = level in ("W", "E", "F")
     is_uncaught = any(top in _ENTRY_POINTS for top in tops)
     is_uncaught |= (is_hooked or not chain.has_header) and not incident.logged
-    incident.flushes_late = "_run_module_as_main" in tops
+    # Python flushes standard output before a traceback, except under -m or Hydra.
+    incident.flushes_late = "_run_module_as_main" in tops or "Error executing job" in words
     if intro and incident.logged:
         incident.time = intro.time
         incident.who = incident.who if incident.retold else with_named_rank(incident.who, words)

@@ -11,8 +11,10 @@ from errdiag._logs.lines import Line, Speaker
 #: So many steps after a failure are no race between a dying rank and its peers' last output.
 CONVINCING_BEATS = 3
 
-PHRASES = (
-    "will restart worker group",
+PHRASES = _RESTARTS = (
+    "will restart worker group",  # torchrun, if it logs at the INFO level
+    "setting omp_num_threads environment",  # torchrun's first words
+    "[failurepolicy] retry",  # Ray Train
     "started training worker group",
     "started distributed worker",
 )
@@ -20,7 +22,7 @@ PHRASES = (
 _MOST_CHANNELS = 1 << 14
 _GRACE_SECONDS = 180  # a job that is told to stop may train on for this long
 _HALF_A_YEAR = 183 * 86400
-_BAR = re.compile(r"(\d+)(?:/\d+|it) \[\d+:\d\d|(\d+)/\d+ .{0,60}(?:it/s|s/it|s/step)")
+_BAR = re.compile(r"(?<!\d)(\d+)(?:/\d+ |it \[)")
 _STEP = re.compile(
     r"(?<![a-z])(?:step|iter|iteration|epoch|batch|update|episode|round|processed)s?"
     r"[\s\"':=#\[(]{1,12}\d|loss[\s\"':=]{1,12}(?:-?\d|nan)"
@@ -37,16 +39,33 @@ _FINISH = re.compile(
     r"|\bexit(?:ed with)? (?:code|status):? 0\b"
     r"|worker group successfully finished|process \d+ exits successfully"
 )
-_RESTART = re.compile(
-    r"will restart worker group|\[failurepolicy\] retry|started (?:training|distributed) worker"
-    r"|setting omp_num_threads environment"
-)
+_FINISH_WORDS = ("finish", "complete", "done", "succe", "train_runtime", "stopped", "final", "exit")
 _RESUME = re.compile(r"\b(?:resum|restor)(?:ed|ing)\b.{0,40}\b(?:from|checkpoint)")
 
 
 def is_progress(text: str) -> bool:
     lowered = text.lower()
-    return bool(_BAR.search(lowered) or _STEP.search(lowered) or _FINISH.search(lowered))
+    return bool(_bar_in(lowered) or _STEP.search(lowered) or _says_finished(lowered))
+
+
+def _bar_in(lowered: str) -> re.Match[str] | None:
+    has_rate = "it/s" in lowered or "s/it" in lowered or "s/step" in lowered or "%|" in lowered
+    return _BAR.search(lowered, 0, 400) if has_rate else None
+
+
+def _says_finished(lowered: str) -> bool:
+    return any(map(lowered.__contains__, _FINISH_WORDS)) and _FINISH.search(lowered) is not None
+
+
+def _says_restart(lowered: str, *, has_trained: bool) -> bool:
+    """A resume that no training precedes may be the job's first, flushed late."""
+    if any(map(lowered.__contains__, _RESTARTS)):
+        return True
+    return (
+        has_trained
+        and ("resum" in lowered or "restor" in lowered)
+        and bool(_RESUME.search(lowered))
+    )
 
 
 class Vitals:
@@ -81,20 +100,18 @@ class Vitals:
     def read(self, line: Line, lowered: str) -> None:
         if line.replayed:
             return
-        if _FINISH.search(lowered):
+        if _says_finished(lowered):
             self.finishes += 1
             self.finished, self._finish_beats = True, self.beats
             self._notice_restart()
-        elif bar := _BAR.search(lowered):
+        elif bar := _bar_in(lowered):
             # A bar is drawn once more as its process exits, so one redraw proves nothing.
-            position, channel = bar[1] or bar[2], line.speaker.channel
+            position, channel = bar[1], line.speaker.channel
             if self._bars.get(channel, position) != position:
                 self._beat(line, 0.5)
             if len(self._bars) < _MOST_CHANNELS:
                 self._bars[channel] = position
-        elif self._trouble and (
-            _RESTART.search(lowered) or (self._trouble.beats and _RESUME.search(lowered))
-        ):
+        elif self._trouble and _says_restart(lowered, has_trained=self._trouble.beats > 0):
             if not self.is_stale(line.time):
                 self.restart(line.number)
         elif _STEP.search(lowered) and not _NO_STEP.search(lowered):

@@ -215,7 +215,7 @@ def test_a_monitored_barrier_names_the_rank(tmp_path):
 @pytest.mark.parametrize(
     ("log", "why"),
     [
-        ([line for rank in range(4) for line in watchdog(rank)], "every rank waited"),
+        ([line for rank in range(4) for line in watchdog(rank)], "suspect the network"),
         ([*hello(8, range(4)), *(ln for r in range(4) for ln in watchdog(r))], "ranks 4-7"),
         ([*hello(4), *watchdog(1), *torchrun_gave_up(-6, 1, [0, 2, 3])], "any of ranks 0, 2-3"),
         (echo(), "other ranks' output"),
@@ -396,3 +396,41 @@ def test_logs_pasted_one_below_the_other_are_no_restart(tmp_path):
         [*banner, *training, *on(0, echo()), *torchrun_gave_up(1, 0, agent=700)],
     )
     assert gist(report) == ["root KeyError model.py:7 3", f"{VICTIM} 0"]
+
+
+def test_a_numbered_file_is_a_rank_s_if_its_siblings_are(tmp_path):
+    files = {"out.0.txt": on(0, echo()), "out.1.txt": [], "out.2.txt": on(2, echo())}
+    assert gist(read(tmp_path, **files)) == ["root crash 1", f"{VICTIM} 0,2"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "task", "root"),
+    [
+        ("Barrier timed out. Id: a. Some timed out task names:", "1", "root hang 1"),
+        ("Tasks (stopped sending heartbeats):", "/job:jax_worker/replica:0/task:1", "root crash 1"),
+    ],
+)
+def test_jax_s_coordinator_names_the_process(tmp_path, heading, task, root):
+    lines = [
+        "F1225 09:23:20.931499 9 client.h:80] Terminating process because the JAX distributed "
+        f"service detected fatal errors. {heading}",
+        task,
+    ]
+    assert gist(read(tmp_path, process_0=lines, process_1=lines))[0] == root
+
+
+def test_ray_names_the_actor_that_died(tmp_path):
+    table = [f"(Trainer pid=1) - (ip=10.0.0.1, pid=7{n}) world_rank={n}, local" for n in range(3)]
+    died = (
+        "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.\n"
+        "\tclass_name: RayTrainWorker\n\tpid: 72\n\tip: 10.0.0.1"
+    )
+    report = read(tmp_path, table, prefixed("(Worker pid=70) ", echo()), fault(died))
+    assert gist(report) == ["root ActorDiedError model.py:7 2", f"{VICTIM} 0"]
+
+
+def test_ctrl_c_is_one_finding_however_many_ranks_it_interrupts(tmp_path):
+    agent = ["W0304 02:30:00.402000 500 api.py:719] Received 2 death signal, shutting down workers"]
+    report = read(tmp_path, agent, *(on(rank, fault("KeyboardInterrupt")) for rank in range(2)))
+    assert gist(report) == ["root job-stopped"]
+    assert report.findings[0].category == "break_request"

@@ -288,3 +288,21 @@ def test_a_lasting_nan_is_the_cause_of_what_it_can_lead_to(tmp_path):
     assert gist(read(tmp_path, diverged, sampling))[0] == "root non-finite"
     disk = fault("OSError: [Errno 28] No space left on device")
     assert gist(read(tmp_path, diverged, disk)) == ["root OSError model.py:7", "error non-finite"]
+
+
+@pytest.mark.parametrize("label", ["{}: ", "step{}: ", "epoch-{}: "])
+def test_a_step_number_before_a_colon_is_no_rank(tmp_path, label):
+    lines = [f"{label.format(n)}loss {loss}" for n, loss in enumerate(["1", "nan", "1", "1"])]
+    assert gist(read(tmp_path, lines)) == ["warning non-finite"]
+
+
+@pytest.mark.parametrize("remark", ["NaN loss detected, stopping", "Loss is nan, stopping"])
+def test_a_remark_on_a_nan_is_an_error_only_if_training_ends_there(tmp_path, remark):
+    assert gist(read(tmp_path, steps(), [remark])) == ["root non-finite"]
+    assert gist(read(tmp_path, [remark], ["step 9 train_loss 0.5"])) == ["warning non-finite"]
+    assert gist(read(tmp_path, steps(), ["no NaN loss detected"])) == []
+
+
+def test_steps_that_hydra_flushes_after_its_traceback_are_no_survival(tmp_path):
+    hydra = caught(intro="Error executing job with overrides: []")
+    assert gist(read(tmp_path, steps(), hydra, steps(5, 50))) == ["root TimeoutError upload.py:3"]

@@ -290,3 +290,21 @@ def test_ray_s_pids_become_ranks_and_its_retelling_is_not_counted(tmp_path):
     )
     assert gist(report) == ["root KeyError model.py:7 1", "error RuntimeError model.py:9 0"]
     assert report.findings[0].count == 1
+
+
+def test_a_progress_bar_drawn_into_a_crash_dump(tmp_path):
+    dump = [
+        "Fatal Python error: Segmentation fault",
+        "Current thread 0x1 (most recent call first):",
+        '  File \r 40%|#| 4/10 [00:00<00:00, 9it/s]"/job/codec.py", line 4 in decode',
+    ]
+    assert gist(read(tmp_path, dump)) == ["root crash codec.py:4"]
+
+
+def test_a_forward_stack_or_a_logging_error_is_no_second_failure(tmp_path):
+    anomaly = ["UserWarning: Traceback of forward call that caused the error:", *stack(TOP, LOOP)]
+    report = read(tmp_path, anomaly, fault())
+    assert (gist(report), report.details["logs"]["doubts"]) == (FOUND, [])
+    broken = ["--- Logging error ---", *traceback("TypeError: format", MODEL), "Call stack:"]
+    report = read(tmp_path, broken, stack(TOP, LOOP), ["Message: 'a'", "Arguments: (1,)"])
+    assert gist(report) == ["warning TypeError model.py:7"]
