@@ -7,8 +7,9 @@ RULES = (
         "out-of-bounds",
         "error",
         "data",
-        "JAX silently clamped or filled an index past the end of an array.",
-        "Make the table as large as the largest id, or repair the ids.",
+        "JAX silently clamped or filled an index out of range, and that reached the results.",
+        "Make the table as large as the largest id, or repair the ids. If you mean it, say so: "
+        'x.at[ids].get(mode="clip"), or give a fill_value.',
     ),
     Rule(
         "recompile",

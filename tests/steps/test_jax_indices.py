@@ -8,7 +8,7 @@ import pytest
 from steps.jax_training import as_written, donating, training
 from steps.stepping import batches, scan
 
-from errdiag._scan.steps.runner import MOST_CLEARINGS
+from errdiag._scan.steps.investigator import MOST_CLEARINGS
 
 
 def plain_indexing(w, b):

@@ -8,6 +8,8 @@ import pytest
 from steps.jax_training import as_written, donating, training
 from steps.stepping import batches, scan
 
+from errdiag._scan.steps import jax_hooks
+
 
 def log_of_zero(w, b):
     target = jnp.log(b["y"])  # born
@@ -338,6 +340,30 @@ def test_a_step_compiled_ahead_of_time_is_reported_without_a_line():
     compiled = step.lower(init(), batches()[0]).compile()
     scanned = scan(lambda state, batch: compiled(state, batch), init, batches(y=0))
     assert "No line was found" in scanned.only_failure().message
+    assert "ahead of time" in scanned.caveats[0]
+
+
+def test_a_jax_whose_hooks_have_changed_still_reports_and_goes_on(monkeypatch):
+    monkeypatch.delattr(jax_hooks, "observe_compiled_calls")
+    monkeypatch.delattr(jax_hooks, "intercepting")
+    scanned = scan(*training(log_of_zero, wrap=donating), batches(y=0))
+    assert "the replay failed with AttributeError" in scanned.only_failure().message
+    assert "cannot watch this release of JAX" in scanned.caveats[0]
+
+
+def test_replays_that_keep_running_out_of_time_are_given_up():
+    scanned = scan(*training(log_of_zero), batches(y=0)[1:2] * 4, replay_timeout=1e-9)
+    assert (len(scanned.failures), len(scanned.watchdog.investigations)) == (4, 2)
+
+
+def test_one_term_of_a_loss_that_is_not_returned_whole():
+    step, init = training(log_of_zero)
+
+    def outer(state, batch):
+        state, loss = step(state, batch)
+        return state, {"first_loss": 1.0, "second_loss": loss}
+
+    scan(outer, init, batches(y=0)).assert_born("forward")
 
 
 @pytest.mark.parametrize(("seconds", "reason"), [(0, "turned off"), (1e-9, "did not finish")])

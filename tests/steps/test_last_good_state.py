@@ -105,10 +105,13 @@ def a_bound_method():
 
 
 def numpy_in_place():
-    weights = np.full(3, 0.1)
+    weights, bias, plain = np.full(3, 0.1), 0.0, {"offset": 0.0}
 
     def step(batch):
-        error = batch["x"] @ weights - np.log(batch["y"])  # born
+        nonlocal bias
+        error = batch["x"] @ weights + bias + plain["offset"] - np.log(batch["y"])  # born
+        bias -= 0.1 * error.mean()
+        plain["offset"] -= 0.1 * float(error.mean())
         weights[:] -= 0.1 * error @ batch["x"]
         return (error**2).mean()
 
@@ -192,8 +195,8 @@ def test_no_second_copy_stays_on_the_device():
 def test_a_large_array_beside_the_step_is_left_alone_and_named(monkeypatch):
     monkeypatch.setattr(timeline, "_LARGEST_SHARED_ARRAY", 100)
     table = np.ones(100)
-    [caveat] = scan(lambda batch: table[batch["ids"]].sum(), None, batches()).caveats
-    assert caveat.startswith("Changes to table (800 B)")
+    caveats = scan(lambda batch: table[batch["ids"]].sum(), None, batches()).caveats
+    assert caveats[-1].startswith("Changes to table (800 B)")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

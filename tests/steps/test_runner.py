@@ -55,7 +55,8 @@ def test_a_long_list_of_metrics_is_examined():
         2,
         np.float16(2),
         np.array([1.0, 3.0]),
-        (2.0, {"accuracy": 0.5}),
+        (2.0, {"aux_loss": 0.5}),
+        {"tokens": np.array(7), "nll": 2.0},
         {"accuracy": 0.5, "loss_scale": 8.0, "aux_loss": 1.0, "train/loss": 2.0},
         {"logits": np.ones(3), "nll": 2.0},
         SimpleNamespace(accuracy=0.5, loss=2.0),
@@ -67,7 +68,12 @@ def test_the_loss_is_found_among_the_metrics(metrics):
 
 def test_a_step_that_returns_no_loss_is_judged_by_its_state_and_says_so():
     scanned = scan(lambda state, batch: (state, None), zeros, batches())
-    assert scanned.caveats == ["The loss: the step did not return one."]
+    assert scanned.caveats == ["The loss: a step did not return one."]
+
+
+def test_a_step_with_no_model_in_sight_says_so():
+    [caveat] = scan(lambda batch: 1.0, None, [0]).caveats
+    assert caveat.startswith("The model's weights")
 
 
 def test_numpy_passes_over_what_is_masked_in_every_step():

@@ -183,3 +183,15 @@ def test_a_model_in_another_file_and_a_data_loader(errdiag):
     [finding] = errdiag.report("scan", "train.py", exit=1)["findings"]
     assert (finding["indices"], finding["locations"][0]["line"]) == ([1], 5)
     assert finding["context"]["poisoned"] == ["model.weight", "model.bias"]
+
+
+def test_a_step_that_is_the_first_to_import_jax(errdiag):
+    source = """
+        dataset = [5, 1]
+        def train_step(index):
+            import jax
+            return jax.jit(lambda at: jax.numpy.arange(3.0)[at])(index)
+    """
+    errdiag.write("train.py", source)
+    [finding] = errdiag.report("scan", "train.py", exit=1)["findings"]
+    assert (finding["rule"], finding["indices"]) == ("out-of-bounds", [0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Findings:
         """`reached` is the result that `origin` explains."""
         phase = _phase(origin, reached)
         context = self._context(origin) | _damage(spoiled, loss)
-        effect = _effect(reached, spoiled)
+        effect = _effect(reached, loss)
         if origin.source == "index":
             return self._index_fault(
                 origin, f"it was filled with NaN, and {effect}", context, phase
@@ -52,7 +53,7 @@ class Findings:
     def unlocated(self, spoiled: Sequence[Spoiled], loss: float | None, reason: str) -> Failure:
         return Failure(
             "non-finite",
-            encodable(f"{_effect(spoiled[0], spoiled)}. No line was found: {reason}"),
+            encodable(f"{_effect(spoiled[0], loss)}. No line was found: {reason}"),
             category="compute",
             hint="The step did make this value. To find its line, scan a smaller model or batch, "
             "raise --replay-timeout, or return intermediate values among the metrics.",
@@ -149,10 +150,10 @@ def _cause(origin: Origin, phase: str | None) -> str:
     return f"{origin.name} {made}{_PASSES.get(phase or '', '')}"
 
 
-def _effect(reached: Spoiled, spoiled: Sequence[Spoiled]) -> str:
+def _effect(reached: Spoiled, loss: float | None) -> str:
     if reached.role == "loss":
         return f"the loss is {'NaN' if reached.found.nans else 'infinite'}"
-    finite = "" if spoiled[0].role == "loss" else "the loss is finite, but "
+    finite = "the loss is finite, but " if loss is not None and math.isfinite(loss) else ""
     name = f"the metric {reached.path}" if reached.role == "metric" else reached.path
     if sum(reached.found) == 1 and reached.role == "metric":
         return f"{finite}{name} is {'NaN' if reached.found.nans else 'infinite'}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from errdiag._scan.steps import jax_indexing
 from errdiag._scan.steps.arrays import is_inexact
-from errdiag._scan.steps.jax_hooks import HostArray
+from errdiag._scan.steps.jax_host import HostArray
 from errdiag._scan.steps.jax_values import Primitive, Value
 from errdiag._scan.steps.provenance import Origin
 

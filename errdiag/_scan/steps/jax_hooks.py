@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
@@ -27,12 +26,15 @@ from errdiag._scan.steps.arrays import type_text
 from errdiag._scan.steps.sites import Site
 
 Equation = Any
+Handler = Callable[[Any, dict[str, Any], Sequence[Any]], list[Any]]
 
 # Before 0.10 these were in jax.core.
 _set_current_trace, _take_current_trace, _jaxprs_in_params = (
     getattr(core, name, None) or getattr(sys.modules["jax._src.core"], name)
     for name in ("set_current_trace", "take_current_trace", "jaxprs_in_params")
 )
+
+_SET_MESH = getattr(jax, "set_mesh", None)
 
 _CALLS = {
     "jit": "jaxpr",
@@ -245,39 +247,6 @@ def result_shardings(
         for result in (types if primitive.multiple_results else [types])
         for place in [getattr(result, "sharding", None)]
     ]
-
-
-class HostArray(NamedTuple):
-    """A JAX value in NumPy. A PRNG key has some trailing axes more than its shape says."""
-
-    data: np.ndarray[Any, Any]
-    key_type: Any = None
-
-    @classmethod
-    def of(cls, value: Any, *, copy: bool = False) -> HostArray:
-        if not isinstance(value, jax.Array | np.ndarray):
-            value = jax.numpy.asarray(value)
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            return cls(np.array(jax.random.key_data(value)), jax.random.key_impl(value))
-        return cls(np.array(value) if copy else np.asarray(value))
-
-    def to_device(self, sharding: Any = None, *, weak: bool = False) -> Any:
-        if self.data.dtype == jax.dtypes.float0:
-            return self.data
-        # On the CPU a new array may share its memory with the NumPy one, and donation writes to it.
-        data = self.data.copy()
-        if self.key_type is not None:
-            keys = jax.random.wrap_key_data(data, impl=self.key_type)
-            return keys if sharding is None else jax.device_put(keys, sharding)
-        array = jax.device_put(data, sharding)
-        if weak:
-            convert = jax.lax.convert_element_type_p
-            array = convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
-        return array
-
-
-Handler = Callable[[Any, dict[str, Any], Sequence[Any]], list[Any]]
-_SET_MESH = getattr(jax, "set_mesh", None)
 
 
 @contextlib.contextmanager

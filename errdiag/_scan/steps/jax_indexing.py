@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from errdiag._scan.steps.arrays import type_text
-from errdiag._scan.steps.jax_hooks import HostArray
+from errdiag._scan.steps.jax_host import HostArray
 from errdiag._scan.steps.jax_values import Primitive
 
 INDEXING = frozenset({"gather", "dynamic_slice", "dynamic_update_slice"})

@@ -12,7 +12,8 @@ import numpy as np
 from errdiag._scan.steps import jax_hooks as hooks
 from errdiag._scan.steps import jax_shards
 from errdiag._scan.steps.arrays import kind_of
-from errdiag._scan.steps.jax_hooks import HostArray, Program, Scope
+from errdiag._scan.steps.jax_hooks import Program, Scope
+from errdiag._scan.steps.jax_host import HostArray
 from errdiag._scan.steps.jax_values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from errdiag._scan.steps.jax_hooks import HostArray, Scope
+from errdiag._scan.steps.jax_hooks import Scope
+from errdiag._scan.steps.jax_host import HostArray
 from errdiag._scan.steps.provenance import Labels
 
 

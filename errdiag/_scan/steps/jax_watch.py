@@ -17,7 +17,7 @@ from errdiag._scan.steps.arrays import kind_of
 from errdiag._scan.steps.jax_probe import Extremes, Probe
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.sites import Site, current_frames
-from errdiag._stacks import display_path, is_user_file
+from errdiag._stacks import is_user_file
 from errdiag._text import one_line
 
 _EAGER_LOOPS = ("scan", "while", "cond")
@@ -87,8 +87,7 @@ class JaxWatch:
         extremes = probe(call.operands)
         self._pending.append((probe, extremes, frames))
         while probe.unchecked:
-            if line := Site.of([*probe.unchecked.pop().frames(), *frames]).line:
-                where = f"{display_path(line[0])}:{line[1]}"
+            if where := Site.of([*probe.unchecked.pop().frames(), *frames]).text:
                 self._caveats[where] = f"The indices that the model itself computes at {where}."
         if not probe.operands_used and not any(pair.any() for pair in extremes.values()):
             self._is_watched[call.jaxpr] = False

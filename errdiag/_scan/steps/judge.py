@@ -16,6 +16,7 @@ Key = tuple[Role, str]
 
 # torch's GradScaler, Flax's DynamicScale, jmp and hand-written ones; optax.apply_if_finite.
 _OVERFLOW_GUARDS = ("scale", "notfinite_count")
+_BACKOFF = 0.9  # a scale that is learned shrinks more slowly
 _ABOUT_GRADIENTS = re.compile(r"grad|norm|scaled", re.I)
 
 
@@ -90,6 +91,12 @@ class Judge:
 
     def _is_a_skipped_update(self, found: list[Spoiled]) -> bool:
         """Loss scaling overflows by design, and the reported norm of the gradient with it."""
-        return self._guards != self._last_guards and all(
+        return any(map(self._has_tripped, self._guards)) and all(
             one.role == "metric" and _ABOUT_GRADIENTS.search(one.path) for one in found
         )
+
+    def _has_tripped(self, guard: Key) -> bool:
+        now, before = self._guards[guard], self._last_guards.get(guard)
+        if before is None:  # GradScaler makes its scale in the first step
+            return True
+        return now > before if guard[1].endswith("count") else 0 < now <= before * _BACKOFF

@@ -92,7 +92,8 @@ class Walk:
 
     def visit(self, value: Any, path: str, depth: int = 0) -> None:
         if type(value) in ATOMS or isinstance(value, np.generic):
-            if isinstance(value, float) or (type(value) not in ATOMS and is_inexact(value)):
+            if is_inexact(value):
+                self.mentions += isinstance(value, np.generic)
                 self.leaves.append(Leaf(path, value))
         elif id(value) in self._paths:
             self.mentions += 1

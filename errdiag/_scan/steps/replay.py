@@ -27,6 +27,10 @@ Run = Callable[[Any], dict[Key, object]]  # one step on a batch, from the timeli
 _SHARE_OF_THE_LIMIT = 0.9  # past the limit itself, the scan kills this process
 
 
+class ReplayTimedOut(ReplayStopped):
+    pass
+
+
 class Replay:
     """Its methods raise `ReplayStopped` with the reason if they cannot get an answer."""
 
@@ -95,7 +99,7 @@ class Replay:
         if self._deadline is None:  # getting back to the state before the step does not count
             self._deadline = time.monotonic() + self._seconds * _SHARE_OF_THE_LIMIT
         elif time.monotonic() > self._deadline:
-            raise ReplayStopped(
+            raise ReplayTimedOut(
                 f"the replay did not finish within {duration(self._seconds)} (--replay-timeout)"
             )
 
@@ -121,7 +125,9 @@ class _Tracers:
         self._inputs = Inputs(self._ledger, state, events)
         self._origins: dict[str | None, Any] = {}
         self._contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
-        if "jax" in sys.modules:
+        # A JAX that cannot be traced must not cost a PyTorch step its line.
+        values = (leaf.value for leaf in state)
+        if "jax" in sys.modules and (_can_trace_jax() or "jax" in map(kind_of, values)):
             from errdiag._scan.steps.jax_interpreter import Interpreter
             from errdiag._scan.steps.jax_origins import JaxOrigins
 
@@ -148,6 +154,16 @@ class _Tracers:
         if labels is None and any(count_non_finite([value])[0]):
             labels = self._inputs.result(value)
         return None if labels is None else self._ledger.origin(labels)
+
+
+def _can_trace_jax() -> bool:
+    try:
+        from errdiag._scan.steps import jax_hooks
+
+        with jax_hooks.intercepting(lambda *_: []):
+            return True
+    except Exception:
+        return False
 
 
 def spoiled_variables(error: BaseException, *, only_the_loss: bool = False) -> list[Any]:

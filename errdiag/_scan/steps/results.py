@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from errdiag._scan.steps.arrays import kind_of, size_of, type_text
+from errdiag._scan.steps.arrays import is_inexact, kind_of, size_of, type_text
 from errdiag._scan.steps.objects import Leaf, leaves_of
 from errdiag._stacks import is_user_file
 from errdiag.errors import ConfigError
@@ -83,11 +83,14 @@ def find_loss(metrics: Sequence[Leaf]) -> Leaf | None:
 
     def preference(leaf: Leaf) -> int:
         name = leaf.path.lower()
+        if name == "metrics[0]" and size_of(leaf.value) == 1:
+            return 0
         if is_named_loss(name):
             return 0 if re.search(r"(?:^|[./]|total_|train_)loss$", name) else 1
         return 2 if size_of(leaf.value) == 1 else 3
 
-    loss = min((leaf for leaf in metrics if size_of(leaf.value)), key=preference, default=None)
+    numbers = (leaf for leaf in metrics if is_inexact(leaf.value) and size_of(leaf.value))
+    loss = min(numbers, key=preference, default=None)
     return loss if loss and preference(loss) < 3 else None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from errdiag._failure import Location
-from errdiag._stacks import is_our_file, is_user_file
+from errdiag._stacks import display_path, is_our_file, is_user_file
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 # The frames between a layer's or an optimizer's own line and the operation.
@@ -44,6 +44,11 @@ class Site:
     @property
     def line(self) -> tuple[str, int] | None:
         return (self.stack[0].file, self.stack[0].line) if self.stack else None
+
+    @property
+    def text(self) -> str | None:
+        """`train.py:12`."""
+        return f"{display_path(self.stack[0].file)}:{self.stack[0].line}" if self.stack else None
 
 
 def current_frames() -> list[Location]:

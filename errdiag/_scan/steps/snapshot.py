@@ -223,11 +223,11 @@ class _JaxArray(_Saved):
         if array.is_deleted():
             self.original = lambda: array
             return
-        from errdiag._scan.steps import jax_hooks
+        from errdiag._scan.steps.jax_host import HostArray
 
         self._sharding = array.sharding if getattr(array, "committed", True) else None
         self._weak = getattr(array, "weak_type", False)
-        self._host = jax_hooks.HostArray.of(array, copy=True)
+        self._host = HostArray.of(array, copy=True)
         self.nbytes = self._host.data.nbytes
 
     def restore(self, original: Any, restoration: _Restoration) -> Any:

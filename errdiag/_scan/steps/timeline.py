@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from errdiag._scan.steps.arrays import kind_of, surely_finite
-from errdiag._scan.steps.objects import Leaf, Walk
+from errdiag._scan.steps.objects import Leaf, Walk, leaves_of
 from errdiag._scan.steps.roots import Root, find_roots
 from errdiag._scan.steps.snapshot import RandomState, Snapshot
 from errdiag._text import byte_size
@@ -73,13 +73,17 @@ class Timeline:
         """The numbers of the state, and of each variable that holds an array."""
         return self._walk().leaves
 
+    def variables(self) -> list[Any]:
+        return [root.get() for root in self._roots]
+
     def surroundings(self) -> Surroundings:
         return Surroundings(self._plain_roots, self._left_out)
 
     def begin(self, index: int, batch: Any) -> None:
         """Roll back if the last step failed."""
         if self._current is not None:
-            now = self.surroundings()
+            going_on = [root for root in self._plain_roots if not _may_be_trained(root.get())]
+            now = Surroundings(going_on, self._left_out)
             self.rewind()
             self._drop_spoiled_gradients()
             now.restore()
@@ -175,7 +179,7 @@ class Timeline:
     def _take_copy(self) -> None:
         self._copy = None  # never two at once
         started = time.perf_counter()
-        self._copy = Snapshot([self.state, *(root.get() for root in self._roots)], self._left_out)
+        self._copy = Snapshot([self.state, *self.variables()], self._left_out)
         self._copy_seconds = time.perf_counter() - started
         self._forget_backlog()
 
@@ -206,6 +210,12 @@ class Timeline:
                     f"Changes to {path} ({byte_size(array.nbytes)}), which was taken for data. "
                     "If the step trains it, return it from init_state()."
                 )
+
+
+def _may_be_trained(value: Any) -> bool:
+    """A weight or a running total may be a plain float, and must not stay NaN."""
+    is_spoiled = not all(surely_finite(leaf.value) for leaf in leaves_of(value))
+    return is_spoiled or isinstance(value, float)
 
 
 def _batch_in_its_surroundings(step: _Step) -> tuple[int, Any]:

@@ -1,0 +1,127 @@
+"""Turns what looks wrong in a step's results into failures, or clears it, by replaying the step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from errdiag._config import Config
+from errdiag._failure import Failure
+from errdiag._scan.steps.compile_clock import seconds_compiling
+from errdiag._scan.steps.contract import Watchdog
+from errdiag._scan.steps.findings import Findings
+from errdiag._scan.steps.judge import Judge, Spoiled
+from errdiag._scan.steps.numpy_events import NumPyEvents
+from errdiag._scan.steps.provenance import ReplayStopped
+from errdiag._scan.steps.replay import Replay, ReplayTimedOut, Run
+from errdiag._scan.steps.results import is_named_loss
+from errdiag._scan.steps.sites import Site
+from errdiag._scan.steps.timeline import Timeline
+
+if TYPE_CHECKING:
+    from errdiag._scan.steps.jax_watch import Suspicion
+
+# Indices that are masked on purpose recur in every step, and clearing them takes two replays.
+MOST_CLEARINGS = 16
+_SECONDS_FOR_KNOWN_VALUES = 10.0
+_SECONDS_FOR_NEW_VALUES = 120.0
+_MOST_TIMEOUTS = 2  # the second replay is faster, as its operations are already compiled
+_CUT_SHORT = "the replay was cut short"
+
+
+class Investigator:
+    def __init__(
+        self, timeline: Timeline, run: Run, events: NumPyEvents, config: Config, watchdog: Watchdog
+    ) -> None:
+        self.caveats: dict[str, str] = {}
+        self._timeline, self._run, self._events, self._watchdog = timeline, run, events, watchdog
+        self._seconds = config.scan.replay_timeout
+        self._findings = Findings(config.error_handling.exception_location_traceback_depth)
+        self._timeouts: list[str] = []
+        self._cleared: Counter[Suspicion] = Counter()
+        self._untestable: dict[Site, str] = {}
+        self._seconds_clearing = 0.0
+
+    def non_finite(self, spoiled: list[Spoiled], loss: float | None, judge: Judge) -> list[Failure]:
+        """No failure if all that is new proves to be deliberate."""
+        try:
+            with self._replaying(self._findings.unlocated(spoiled, loss, _CUT_SHORT)) as replay:
+                origins = replay.origins([one.key for one in spoiled])
+        except ReplayStopped as stop:
+            return [self._findings.unlocated(spoiled, loss, str(stop))]
+        excused = [o for o in spoiled if o.key in origins and judge.excuse(o, origins[o.key])]
+        spoiled = [one for one in spoiled if one not in excused]
+        # One term of the loss shows a fault of the forward pass as well as the whole does.
+        for one in sorted(spoiled, key=lambda one: not _is_loss_or_term(one)):
+            if one.key in origins:
+                return [self._findings.located(origins[one.key], one, spoiled, loss)]
+        reason = "no operation that the replay can see made it"
+        return [self._findings.unlocated(spoiled, loss, reason)] if spoiled else []
+
+    def with_origin(self, failure: Failure, error_type: type[BaseException]) -> Failure:
+        """For a step that raised on seeing a non-finite value."""
+        with contextlib.suppress(ReplayStopped), self._replaying(failure) as replay:
+            if origin := replay.origin_behind(error_type):
+                return dataclasses.replace(failure, context=self._findings.birth(origin))
+        return failure
+
+    def indices(self, suspicions: list[Suspicion]) -> list[Failure]:
+        """No failure if nothing that was read out of range reaches a result."""
+        if not (suspicions := [one for one in suspicions if not self._is_known_harmless(one)]):
+            return []
+        worst = max(suspicions, key=lambda one: one.above)
+        if worst.site not in self._untestable:
+            try:
+                return self._test(suspicions, worst)
+            except ReplayStopped as stop:
+                self._untestable[worst.site] = str(stop)
+        return [self._findings.suspect_index(worst.site, worst.above, self._untestable[worst.site])]
+
+    def _test(self, suspicions: list[Suspicion], worst: Suspicion) -> list[Failure]:
+        started = time.perf_counter() - seconds_compiling()
+        known = self._findings.suspect_index(worst.site, worst.above, _CUT_SHORT)
+        with self._replaying(known) as replay:
+            harmful = replay.harmful_indices()
+        if not harmful:
+            self._cleared.update(suspicions)
+            self._seconds_clearing += time.perf_counter() - seconds_compiling() - started
+        return list(map(self._findings.harmful_index, harmful))
+
+    def _is_known_harmless(self, suspicion: Suspicion) -> bool:
+        if self._seconds_clearing > _SECONDS_FOR_NEW_VALUES:
+            is_known = any(cleared.site == suspicion.site for cleared in self._cleared)
+        else:
+            has_time = self._seconds_clearing < _SECONDS_FOR_KNOWN_VALUES
+            is_known = self._cleared[suspicion] >= (MOST_CLEARINGS if has_time else 1)
+        if is_known and (where := suspicion.site.text):
+            self.caveats[where] = (
+                f"Whether the indices out of range at {where} are masked in every step. They "
+                "were in each step that was tested."
+            )
+        return is_known
+
+    @contextlib.contextmanager
+    def _replaying(self, known: Failure) -> Iterator[Replay]:
+        if not self._seconds:
+            raise ReplayStopped("the replay is turned off (--replay-timeout 0)")
+        if len(self._timeouts) >= _MOST_TIMEOUTS:
+            raise ReplayStopped(f"for earlier steps, {self._timeouts[-1]}")
+        surroundings = self._timeline.surroundings()
+        limit = self._seconds + 2 * self._timeline.backlog_seconds
+        with self._watchdog.investigating(known, limit):
+            try:
+                yield Replay(self._timeline, self._run, self._events, self._seconds)
+                self._timeouts.clear()
+            except ReplayTimedOut as timeout:
+                self._timeouts.append(str(timeout))
+                raise
+            finally:
+                surroundings.restore()
+
+
+def _is_loss_or_term(spoiled: Spoiled) -> bool:
+    return spoiled.role == "loss" or (spoiled.role == "metric" and is_named_loss(spoiled.path))
