@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from errdiag._checkpoints import findings, walk
 from errdiag._checkpoints.deep.jobs import Job
 from errdiag._checkpoints.inspection import Inspection
-from errdiag._checkpoints.runs import Run, Step, listing
+from errdiag._checkpoints.runs import Run, Step, listing, parts_lacking
 from errdiag._config import CheckpointConfig
 from errdiag._monitor import Monitor
 from errdiag._report import Finding
@@ -95,6 +95,8 @@ class Checker:
                 break
             decides = result.step is run.picked and not until_good
             self._check_step(result, is_trainer, is_wanted=is_wanted, decides=decides)
+            if result.verdict == "good" and not found_good and not is_trainer:
+                self._compare_with_earlier(result, run)
             found_good |= result.verdict == "good"
         if not self.runs[-1].is_real:
             return
@@ -140,6 +142,17 @@ class Checker:
             result.verdict = "good"
         if not decides and not (is_wanted and result.verdict == "good"):
             inspection.tensors = []  # a run may have thousands of steps
+
+    def _compare_with_earlier(self, result: StepResult, run: Run) -> None:
+        """Where no metadata lists a step's files, a kill between two of them leaves no mark."""
+        earlier = run.steps[run.steps.index(result.step) + 1 :][:1]
+        entry, inspection = result.step.entry, result.inspection
+        if inspection is None or not earlier or not entry.is_folder:
+            return
+        for name in parts_lacking(entry, earlier[0].entry):
+            text = "is missing, and the step before has one"
+            hint = "If the job was killed between two files of this save, resume from that step."
+            inspection.fail("missing-shard", entry.below(name), text, severity="warning", hint=hint)
 
     def _report_no_checkpoint(self, result: StepResult, inspection: Inspection) -> None:
         if inspection.faults and inspection.has_damage:

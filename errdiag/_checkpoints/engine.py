@@ -72,7 +72,7 @@ def _check(top: Inspection, checker: Checker, request: Request) -> None:
     if not (top.formats or checker.runs or top.refusals or top.has_damage):
         if unfinished := [fault for fault in top.faults if fault.rule == "uncommitted"]:
             top.faults = [fault._replace(severity="error") for fault in unfinished]
-        elif not (request.latest_good or checker.manifest or request.write_manifest):
+        elif not (request.latest_good or checker.manifest):
             raise _not_a_checkpoint(top)
     checker.finish(top, compare=not checker.runs)
 
@@ -105,8 +105,6 @@ def _record(top: Inspection, checker: Checker, request: Request, path: str) -> N
             files = files_to_record(top.root, path)
         except OSError as error:
             raise CheckpointIOError(f"cannot list {error.filename}: {reason(error)}") from error
-        if not files:
-            raise _not_a_checkpoint(top)
         top.files |= {file.path: file.size for file in files if not checker.runs}
         digests = read_data(top, [DigestJob(file, 0, file.size) for file in files])
         digests = digests if len(digests) == len(files) else {}

@@ -16,7 +16,7 @@ from errdiag._text import clip
 
 _MOST_APART = 6  # faults of one kind that each get a finding
 _MOST_LISTED = 1000
-_OLDER_HINT = "A resume does not take this step. Remove it, or restore it if you mean to keep it."
+_OLDER_HINT = "The verdict does not rest on this step. Remove it, or restore it to resume from it."
 
 
 class Placed(NamedTuple):
@@ -51,8 +51,8 @@ def to_findings(faults: Iterable[Placed]) -> list[Finding]:
 
 
 def _single(placed: Placed) -> Finding:
-    # OCDBT names its files at random in every save.
-    name = re.sub(r"\b[0-9a-f]{32}$", "", placed.name)
+    # OCDBT's file names, and DeepSpeed's tag inside a Trainer step, differ in every save.
+    name = re.sub(r"\b[0-9a-f]{32}$|(?<=global_step)\d+", "", placed.name)
     finding = to_finding(_failure(placed, placed.message, name, placed.fault.tensor))
     finding.path = placed.fault.path
     return finding

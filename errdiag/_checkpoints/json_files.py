@@ -36,7 +36,7 @@ def parse_json(data: bytes, subject: str = "is") -> Any:
         how = "with a byte order mark" if data.startswith(codecs.BOM_UTF8) else "as UTF-16 or -32"
         text = f"{subject} saved {how}, which the loader rejects"
         raise Damage("corrupt", text, hint="Save it as plain UTF-8, with no byte order mark.")
-    if _depth(data) > NESTING_LIMIT:
+    if _is_too_deep(data):
         raise too_deep()
     try:
         return json.loads(data.decode())
@@ -48,8 +48,8 @@ def parse_json(data: bytes, subject: str = "is") -> Any:
         raise Damage("corrupt", f"{subject} not valid JSON: {error}") from None
 
 
-def _depth(data: bytes) -> int:
+def _is_too_deep(data: bytes) -> bool:
     """Measured first, as Python's parser recurses, to a depth that depends on its release."""
     marks = re.sub(rb"(?s)\\.", b"", data).translate(None, _ALL_BUT_BRACKETS)
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    return max(accumulate(map(_DEPTH_CHANGE.__getitem__, outside_strings)), default=0)
+    return NESTING_LIMIT + 1 in accumulate(map(_DEPTH_CHANGE.__getitem__, outside_strings))

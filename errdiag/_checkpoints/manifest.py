@@ -68,11 +68,11 @@ def check_replaceable(path: str) -> None:
 
 def files_to_record(target: Entry, manifest_path: str) -> list[Entry]:
     files, pending = [], [(target, 0)]
-    seen = {os.path.realpath(manifest_path)}
+    itself, seen = os.path.realpath(manifest_path), set()
     while pending:
         entry, depth = pending.pop()
-        real = entry.location if entry.is_remote else os.path.realpath(entry.location)
-        if entry.kind == "file" and real != os.path.realpath(manifest_path):
+        real = entry.real_location
+        if entry.kind == "file" and real != itself:
             files.append(entry)
         elif entry.is_folder and real not in seen and depth < _DEEPEST:
             seen.add(real)

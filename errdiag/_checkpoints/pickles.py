@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 from errdiag._checkpoints.faults import ITEM_LIMIT, PICKLE_LIMIT, Damage, OverLimit
 
 _LONGEST_VALUE = 1 << 20  # longer strings are the data of NumPy arrays, and are skipped
+_LONGEST_STACK = 1_000_000  # a pickler fills lists and dicts a thousand items at a time
+_STRIDE = 100_000  # opcodes between two looks at the limits
 _LONGEST_LINE = 4096
 _LARGEST_KEY = 1 << 60  # beyond this, integers can be chosen so that their hashes collide
 
@@ -52,15 +54,18 @@ class Unpickled(NamedTuple):
     skipped: int  # bytes of long strings
 
 
-def unpickle(stream: Stream, size: int) -> Unpickled:
+def unpickle(stream: Stream, size: int, most_opcodes: int = ITEM_LIMIT) -> Unpickled:
     """The next pickle in `stream`, whose bytes end at the offset `size`."""
     machine = _Machine(stream, size)
     try:
-        return Unpickled(machine.run(), machine.names, machine.references, machine.skipped)
+        for _ in range(most_opcodes // _STRIDE):
+            if machine.run(_STRIDE):
+                return Unpickled(machine.pop(), machine.names, machine.references, machine.skipped)
     except (LookupError, TypeError, ValueError, AttributeError, struct.error):
         if stream.tell() >= size:
             raise _cut() from None
         raise Damage("corrupt", f"has a broken pickle, near its byte {stream.tell():,}") from None
+    raise OverLimit("has a pickle", most_opcodes, "opcode")
 
 
 def require_small(size: int) -> None:
@@ -108,27 +113,32 @@ class _Machine:
         self._stream, self._read, self._size = stream, stream.read, size
         self._stack: list[Any] = []
         self._outer_stacks: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        self._memo: list[Any] = []
+        self._odd_memo: dict[int, Any] = {}  # the slots that were not filled in order
 
-    def run(self) -> Any:
+    def run(self, opcodes: int) -> bool:
+        """Whether the pickle has ended, with its value on the stack."""
         read, memo = self._read, self._memo
-        for _ in range(ITEM_LIMIT):
+        for _ in range(opcodes):
             code = read(1)
             # Half of all opcodes are these, and a call for each would double the time.
             if code == b"\x94":
-                memo[len(memo)] = self._stack[-1]
+                memo.append(self._stack[-1])
             elif code == b"h":
-                self._stack.append(memo[read(1)[0]])
+                slot = read(1)[0]
+                self._stack.append(memo[slot] if slot < len(memo) else self._odd_memo[slot])
             elif code == b"K":
                 self._stack.append(read(1)[0])
             elif code == b".":
-                return self._stack.pop()
+                return True
             elif push := _PUSHES.get(code):
                 value = push(self)  # before the stack is chosen: popping a mark changes it
                 self._stack.append(value)
             else:
                 _ACTIONS[code](self)
-        raise OverLimit("has a pickle", ITEM_LIMIT, "opcode")
+        if len(self._stack) + len(self._outer_stacks) > _LONGEST_STACK:
+            raise OverLimit("has a pickle with a stack", _LONGEST_STACK, "value")
+        return False
 
     def number(self, layout: str) -> Any:
         return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
@@ -184,10 +194,13 @@ class _Machine:
         return self._stack[-1]
 
     def remember(self, slot: int) -> None:
-        self._memo[_key(slot)] = self._stack[-1]
+        if 0 <= slot <= len(self._memo):
+            self._memo[slot : slot + 1] = [self._stack[-1]]
+        else:
+            self._odd_memo[_key(slot)] = self._stack[-1]
 
     def recall(self, slot: int) -> Any:
-        return self._memo[slot]
+        return self._memo[slot] if 0 <= slot < len(self._memo) else self._odd_memo[slot]
 
     def named(self, module: Any, name: Any) -> Global:
         if not isinstance(module, str) or not isinstance(name, str):

@@ -44,6 +44,11 @@ class Entry:
         return self.kind == "folder"
 
     @property
+    def real_location(self) -> str:
+        """With links resolved."""
+        return self.location if self.is_remote else os.path.realpath(self.location)
+
+    @property
     def children(self) -> dict[str, Entry]:
         """A folder's entries by name, in order. A file has none."""
         if self._children is None:

@@ -93,6 +93,9 @@ def _not_checked(deciding: list[Inspection], checker: Checker, latest_good: bool
         yield "files outside the steps"
     if skipped := sum(result.inspection is None for result in steps):
         yield counted(skipped, "older step")
+    passed_by = (r.inspection for r in steps if r.inspection and r.inspection not in deciding)
+    for refusal in (refusal for inspection in passed_by for refusal in inspection.refusals):
+        yield f"a step, as {refusal}"
     if unsummed := [*dict.fromkeys(name for i in deciding for name in i.unsummed)]:
         yield (
             f"bit rot in {' and '.join(unsummed)}, where no checksum is stored "

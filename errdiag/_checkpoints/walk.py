@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from errdiag._checkpoints.contents import check_gathered, format_by_name, read_files
@@ -16,7 +15,9 @@ _NEVER_WEIGHTS = re.compile(
     r"(?i).*\.(cfg|csv|gif|html|ini|ipynb|jinja|jpe?g|jsonl?|lock|log|md|mp[34]|out|err|pdf|png|py"
     r"|pyc|rst|sh|sha256|svg|toml|tsv|txt|wav|webp|xml|ya?ml)|.*tfevents.*|(spiece|tokenizer)\.model"
 )
-_NEVER_CHECKPOINTS = re.compile(r"\..*|__pycache__|__MACOSX|wandb|site-packages|node_modules")
+_NEVER_CHECKPOINTS = re.compile(
+    r"\..*|__pycache__|__MACOSX|lost\+found|wandb|site-packages|node_modules"
+)
 
 
 def inspect(inspection: Inspection, *, with_runs: bool) -> list[Run]:
@@ -42,7 +43,7 @@ def _walk(
     folder: Entry, inspection: Inspection, runs: list[Run] | None, seen: set[str], depth: int
 ) -> None:
     inspection.poll()
-    real = _real(folder)
+    real = folder.real_location
     if real in seen:
         return
     seen.add(real)
@@ -58,21 +59,19 @@ def _walk(
             for run in find_runs(folder, inspection):
                 runs.append(run)
                 inspection.claim(step.entry for step in run.steps)
-                seen.update(_real(step.entry) for step in run.steps)
+                seen.update(step.entry.real_location for step in run.steps)
         for entry in inspection.unclaimed(folder, TEMPORARY):
             inspection.claim([entry])
             text = "is what an unfinished save or download left"
             inspection.fail("uncommitted", entry.path, text, severity="warning")
-        rest = [e for e in inspection.unclaimed(folder) if not e.link or _real(e) not in seen]
+        # A link such as `latest` or `best` is not checked a second time.
+        rest = [
+            e for e in inspection.unclaimed(folder) if not e.link or e.real_location not in seen
+        ]
         _check_files([entry for entry in rest if _may_hold_tensors(entry)], inspection)
         for entry in sorted(rest, key=lambda entry: entry.link is not None):
             if entry.is_folder:
                 _walk(entry, inspection, runs, seen, depth + 1)
-
-
-def _real(entry: Entry) -> str:
-    """A link such as `latest` or `best` is not checked a second time."""
-    return entry.location if entry.is_remote else os.path.realpath(entry.location)
 
 
 def _may_hold_tensors(entry: Entry) -> bool:

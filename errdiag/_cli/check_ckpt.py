@@ -91,6 +91,8 @@ def check_ckpt(
     def check(settings: Config, monitor: Monitor) -> Report:
         from errdiag._checkpoints.engine import Request, run_checkpoint_check
 
+        # NumPy would start a thread for each core, which we never use, and which spin at first.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         request = Request(
             path=path,
             latest_good=latest_good,

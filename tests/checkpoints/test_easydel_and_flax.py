@@ -79,6 +79,9 @@ def test_a_run_goes_by_timestamp_and_skips_what_has_no_metadata(tmp_path):
     assert "run-300" in kit.only_warning(tmp_path, "uncommitted").path
     assert kit.details(kit.check(tmp_path))["runs"][0]["picked"].endswith("run-100")
     kit.only_error(tmp_path / "run-300", "uncommitted")
+    for file in tmp_path.glob("*/metadata.json"):
+        file.unlink()
+    kit.only_error(tmp_path, "uncommitted")
 
 
 def test_flax_leaves_of_every_kind(tmp_path):

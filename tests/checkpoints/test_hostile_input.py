@@ -76,6 +76,7 @@ def nested_safetensors(path):
             lambda path: sparse_file(path, 1 << 27),
             "100,000,000 bytes",
         ),
+        ("a.pt", lambda path: torch_file(path.parent, b"(" * 5_000_000), "1,000,000 values"),
         (".metadata", lambda path: sparse_file(path, 1 << 31), "2,000,000,000 bytes"),
     ],
 )

@@ -56,8 +56,11 @@ def test_every_layout_is_healthy_and_shows_a_zeroed_page(saved, copy_of, layout)
     assert "bit rot in Orbax" in kit.assert_clean(folder).not_checked[0]
     assert kit.listed(folder)["params.kernel"] == ("float32", (120, 100))
     assert kit.listed(folder)["x/y"] == ("bfloat16", (3,))
-    file = kit.largest_file(folder)
-    start = kit.offset_of(file, kit.weights(120, 100)[1]) if layout == "ocdbt_plain" else 0
+    file, start = kit.largest_file(folder), 0
+    if layout == "ocdbt_plain":  # where the zeros of the bias may come first
+        row = kit.weights(120, 100)[1, :10]
+        file = next(f for f in folder.glob("*/d/*") if row.tobytes() in f.read_bytes())
+        start = kit.offset_of(file, row)
     kit.patch(file, (start // 4096 + 1) * 4096, bytes(4096))
     assert kit.check(folder).passed
     assert kit.only_error(folder, "zeroed-range", deep=True).tensor == "params.kernel"
@@ -110,7 +113,7 @@ def test_each_file_matters_as_much_as_it_does_to_the_loader(
 
 def test_a_damaged_index_node_fails_its_checksum(saved, copy_of):
     [node] = (folder := copy_of(saved / "ocdbt")).glob("d/*")
-    kit.flip(node, 100)
+    kit.flip(node, node.stat().st_size - 1)
     assert "CRC-32C" in kit.only_error(folder, "corrupt").message
 
 

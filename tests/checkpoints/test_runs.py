@@ -104,6 +104,12 @@ def test_a_temporary_file_is_a_warning_unless_it_is_all_there_is(tmp_path, name)
     kit.only_warning(tmp_path, "uncommitted")
 
 
+def test_a_file_that_only_the_step_before_has_is_a_warning(tmp_path):
+    save_run(tmp_path)
+    kit.save_torch(tmp_path / "step_90/optimizer.pt")
+    assert kit.only_warning(tmp_path, "missing-shard").path.endswith("step_100/optimizer.pt")
+
+
 def test_megatrons_tracker_names_the_step(tmp_path):
     kit.cut(save_run(tmp_path, "iter_{:07}/a.pt")[-1])
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("90\n")

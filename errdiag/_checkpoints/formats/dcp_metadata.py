@@ -13,6 +13,8 @@ from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.tensors import Shape, Tensor, as_shape, is_count, show
 from errdiag._checkpoints.tiling import Box
 
+_MOST_OPCODES = 500_000_000  # a chunk takes about seventy
+
 
 class Slice(NamedTuple):
     """A range of a data file that holds one torch.save zip."""
@@ -34,7 +36,7 @@ class Metadata(NamedTuple):
 
 def read_metadata(file: Entry, part: str) -> Metadata:
     require_small(file.size)
-    pickle = unpickle(io.BytesIO(file.read(0, file.size)), file.size)
+    pickle = unpickle(io.BytesIO(file.read(0, file.size)), file.size, _MOST_OPCODES)
     top = fields_of(pickle.value)
     items, stored = top.get("state_dict_metadata"), top.get("storage_data")
     if not isinstance(items, dict) or not isinstance(stored, dict):

@@ -118,8 +118,8 @@ def _check_presence(
     prefix = max(prefix for prefix, *_ in parts)
     slices = max(1 + max(part[2] for part in parts), (model and model.slices) or 1)
     count = ranks or 1 + max(part[1] for part in parts)
-    is_sharded = stage > 0 or any(part[3] == "optim" for part in parts)
     model_per_rank = stage == 3 or any(re.match("zero_pp.*model_states", f.name) for f in files)
+    is_sharded = stage > 0 or any(file.name.startswith(f"{prefix}zero_pp") for file in files)
 
     def expected() -> Iterator[str]:
         for mp, rank in product(range(min(slices, 1 << 12)), range(min(count, 1 << 20))):

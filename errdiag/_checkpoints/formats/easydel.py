@@ -56,8 +56,8 @@ def in_resume_order(steps: list[Step]) -> list[Step]:
     counted = sorted((s for s in steps if times[s.entry]), key=lambda s: times[s.entry] or ())
     reason = "was never committed: it has no valid metadata.json"
     unfinished = [step._replace(passed_over=reason) for step in steps if not times[step.entry]]
-    if not counted:  # as the converter writes them, to be loaded by their path
-        return steps
+    if not counted:  # the converter writes none either, but does not name its folders so
+        return unfinished if steps[0].entry.name.startswith("run-") else steps
     newest = max(step.number for step in counted)
     return [
         *(step for step in unfinished if step.number > newest),

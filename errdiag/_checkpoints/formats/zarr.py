@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from errdiag._checkpoints.faults import Damage
@@ -28,15 +28,12 @@ class Value(NamedTuple):
     length: int
     inline: bytes | None = None
 
-    def read(self, read_range: ReadRange | None = None) -> ReadRange:
+    def reader(self, read_range: ReadRange | None = None) -> ReadRange:
         """A function that reads ranges of this value."""
         inline, from_file = self.inline, read_range or self.file.read
         if inline is not None:
             return lambda offset, length: inline[offset : offset + length]
         return lambda offset, length: from_file(self.offset + offset, length)
-
-
-Lookup = Callable[[str], Value | None]
 
 
 class Array(NamedTuple):

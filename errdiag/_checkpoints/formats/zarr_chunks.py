@@ -39,12 +39,12 @@ class ChunkJob(NamedTuple):
         where = _describe(array, self.cell)
         length = self.length if self.inline is None else len(self.inline)
         value = Value(self.file, self.offset, length, self.inline)
-        read = value.read(lambda offset, count: self._read_watching(reading, offset, count))
+        read = value.reader(lambda offset, count: self._read_watching(reading, offset, count))
         if not _is_streamed(array):
             data = _decode_whole(array, read(0, length), where)
             reading.scan_stream([memoryview(data)], [Span(array.tensor, 0, len(data))])
             return
-        for offset, stored in inner_ranges(array, value.read(reading.read), length, where):
+        for offset, stored in inner_ranges(array, value.reader(reading.read), length, where):
             if array.codec == "none" and self.inline is None and stored == size:
                 row = row_of(array.inner or array.chunk)
                 span = Span(array.tensor, self.offset + offset, size, row)
@@ -116,9 +116,11 @@ class ArrayDigestJob(NamedTuple):
     def _blocks(self, cell: Shape) -> Iterator[memoryview]:
         value, where = self.chunks[cell], _describe(self.array, cell)
         if _is_streamed(self.array) and self.array.inner is None:
-            yield from _decode(self.array, Window(value.read(), 0, value.length), where, BLOCK // 8)
+            yield from _decode(
+                self.array, Window(value.reader(), 0, value.length), where, BLOCK // 8
+            )
         else:
-            yield memoryview(_decode_whole(self.array, value.read()(0, value.length), where))
+            yield memoryview(_decode_whole(self.array, value.reader()(0, value.length), where))
 
 
 class _Cursor:

@@ -88,7 +88,7 @@ def _read_metadata(
         value = store.values[f"{path}/{key}"]
         if value.length > HEADER_LIMIT:
             raise OverLimit("has array metadata", HEADER_LIMIT, "byte")
-        return parse_array(value.read()(0, value.length), key, store.folder.path, names[path])
+        return parse_array(value.reader()(0, value.length), key, store.folder.path, names[path])
 
     for path, name in names.items():
         key = next((key for key in METADATA_KEYS if f"{path}/{key}" in store.values), None)
