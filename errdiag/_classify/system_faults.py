@@ -217,9 +217,10 @@ _COLLECTIVES = (
             "timeout caused pair closure",
             "monitoredbarrier",
             "barrier timed out",
+            "termination timeout for `",
         ),
         _WAITED,
-        pattern=r"watchdog|waiting \d+ms for|pair closure|deadline_exceeded|timed out\. id"
+        pattern=r"watchdog|waiting \d+ms for|pair closure|deadline_exceeded|timed out\. id|for `"
         r"|(?:failed to pass|timed out in|reached) monitoredbarrier",
         role="timeout",
         standalone=True,
@@ -227,10 +228,16 @@ _COLLECTIVES = (
     Signature(
         "store-timeout",
         "timer",
-        ("diststoreerror", "socket timeout", "client socket has timed out", "rendezvoustimeout"),
+        (
+            "diststoreerror",
+            "socket timeout",
+            "client socket has timed out",
+            "rendezvoustimeout",
+            "getkeyvalue() timed out",
+        ),
         "Not every rank joined in time. Check that all were started, and that they can reach "
         "MASTER_ADDR.",
-        pattern=r"diststoreerror|runtimeerror: socket timeout|c10d|client socket|rendezvous",
+        pattern=r"diststoreerror|runtimeerror: socket timeout|c10d|client socket|rendezvous|getkey",
         role="timeout",
     ),
     Signature(
@@ -266,7 +273,13 @@ _COLLECTIVES = (
     Signature(
         "peer-lost",
         "network",
-        ("distnetworkerror", "rendezvousconnection", "rendezvousclosed", "ncclsystemerror"),
+        (
+            "distnetworkerror",
+            "rendezvousconnection",
+            "rendezvousclosed",
+            "coordinationservice",
+            "ncclsystemerror",
+        ),
         _PEER,
         pattern=r"(?s)^(?!.*ncclsystem)|connection (?:reset|refused|closed)|broken pipe",
         role="lost-peer",

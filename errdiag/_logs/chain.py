@@ -59,6 +59,7 @@ class Chain:
     pulse: Pulse = field(default_factory=Pulse)
     last: Line | None = None
     last_tick: int = 0
+    size: int = 0  # about the bytes that it holds
     strays: int = 0  # lines of its speaker that were no part of it
     after_blank: bool = False
     wants_source: bool = False

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from errdiag._failure import Failure, Location
 from errdiag._logs.advice import next_command
-from errdiag._logs.incident import Gravity, Incident, quoted, user_locations
+from errdiag._logs.incident import Gravity, Incident, Pulse, quoted, user_locations
 from errdiag._logs.launchers import SIGNAL_NUMBERS, exit_incident
 from errdiag._logs.lines import TRACEBACK, Line, Speaker
 
 PHRASES = ("fatal python error", "windows fatal exception", "(most recent call first):\n  file")
 
-_MOST_OPEN = 1 << 12
-_MOST_FRAMES = 100
+_MOST_OPEN = 1 << 9
+_MOST_FRAMES = 60
 _START = re.compile(
     r"(?:Fatal Python error|Windows fatal exception): (.{1,200})|^Timeout \(\d.*\)!"
 )
@@ -31,14 +31,18 @@ class _Dump:
     start: Line
     reason: str | None  # None for a timeout
     last_number: int
+    pulse: Pulse
     frames: list[Location] = field(default_factory=list)  # innermost first
     has_current: bool = False
     is_chosen: bool = True  # the thread being read
 
 
 class Dumps:
-    def __init__(self, depth: int, on_close: Callable[[Incident], None]) -> None:
+    def __init__(
+        self, depth: int, on_start: Callable[[Line], Pulse], on_close: Callable[[Incident], None]
+    ) -> None:
         self._depth = depth
+        self._on_start = on_start
         self._on_close = on_close
         self._open: dict[Speaker, _Dump] = {}
 
@@ -51,7 +55,7 @@ class Dumps:
         if ("atal " in text or text.startswith("Timeout (")) and (match := _START.search(text)):
             if speaker in self._open or len(self._open) >= _MOST_OPEN:
                 self._close(speaker if speaker in self._open else next(iter(self._open)))
-            self._open[speaker] = _Dump(line, match[1], line.number)
+            self._open[speaker] = _Dump(line, match[1], line.number, self._on_start(line))
             return True
         dump = self._open.get(speaker)
         if dump is None:
@@ -88,6 +92,7 @@ class Dumps:
                 gravity=Gravity.REPORTED,
                 evidence=[quoted(dump.start)],
                 who=dump.start.speaker,
+                pulse=dump.pulse,
                 has_traceback=True,
             )
         reason = dump.reason.strip()
@@ -101,6 +106,7 @@ class Dumps:
             incident.failure = dataclasses.replace(incident.failure, hint=hint)
         # An abort follows the message of whatever called it.
         incident.role, incident.has_traceback = "symptom" if signal == 6 else "fault", True
+        incident.pulse, incident.time = dump.pulse, dump.start.time
         incident.next_command = next_command(incident.failure, dump.frames[::-1])
         return incident
 

@@ -29,6 +29,9 @@ PHRASES = (
     "floating point exception",
     "killed         ",
     "terminated with exit code",
+    "received sigterm",
+    "received signal",
+    "caught signal 1",
     ": out of memory",
     "aborted (core dumped)",
 )
@@ -58,7 +61,7 @@ _TORCHRUN_FAILED = re.compile(
 )
 _TORCHRUN_STOPPED = re.compile(r"received (?:signals\.)?(\w{1,12}) death signal")
 _SUMMARY_FIELD = re.compile(
-    r"\s*(?:time\s+: (?P<time>\d\S+)|host\s+: (?P<host>\S+)"
+    r"(?<!\S)(?:time\s+: (?P<time>\d\S+)|host\s+: (?P<host>\S+)"
     r"|rank\s+: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,4})\)"
     r"|exitcode\s+: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
 )
@@ -68,6 +71,11 @@ _MPIRUN_EXIT = re.compile(r"noticed that process rank (\d{1,6}) with pid .* on s
 _SHELL_EXIT = re.compile(
     rf"^(?:\S+: (?:line )?\d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)?({_WORDS})(?:: \d+)?"
     r"(?: +\(core dumped\).*| {2,}\S.*|\s*)$"
+)
+#: A signal handler's words: the job's own, Lightning's, UCX's or Abseil's.
+_HANDLER = re.compile(
+    r"(?:received|caught) (?:signal:? )?(sig[a-z12]{3,4})\b|(?:received|caught) signal:? (\d\d?)\b"
+    r"|\*\*\* (sig[a-z]{3,4}) .{0,30}received"
 )
 _WRAPPER_EXIT = re.compile(
     r"(?:command terminated|process completed|container exited) with (?:exit )?code (\d{1,3})"
@@ -172,12 +180,12 @@ class Launchers:
 
     def _summary(self, line: Line, lowered: str) -> list[Incident] | None:
         speaker = line.speaker
-        if lowered.startswith("root cause (first observed"):
+        if "root cause (first observed" in lowered:
             self._entries[speaker] = SummaryEntry(is_first=True)
             return []
-        if lowered.startswith("=========="):
+        if lowered.rstrip().endswith("=========="):
             self._entries.pop(speaker, None)
-        if " : " not in lowered or not (match := _SUMMARY_FIELD.match(lowered)):
+        if " : " not in lowered or not (match := _SUMMARY_FIELD.search(lowered, 0, 400)):
             return None
         if len(self._entries) > 4096:
             self._entries.clear()
@@ -200,7 +208,9 @@ class Launchers:
         self._roster.introduce(who, line)
         self._vitals.tear_down(line)
         was_signalled = (who.node, pid) in self._signalled
-        if (code == -15 and not entry.is_first) or (code in (-9, -15) and was_signalled):
+        if not entry.is_first and (code == -15 or (code == -9 and not self._signalled)):
+            return []  # the launcher's doing, even if its line about that is cut off
+        if code in (-9, -15) and was_signalled:
             return []
         incident = exit_incident(code, who, line)
         incident.first_seen, incident.time, incident.host = entry.is_first, entry.time, entry.host
@@ -245,11 +255,21 @@ class Launchers:
         if "noticed that" in lowered and (match := _MPIRUN_EXIT.search(lowered)):
             self._vitals.tear_down(line)
             return [exit_incident(-int(match[2]), Speaker(task=int(match[1])), line)]
+        if "sig" in lowered and (match := _HANDLER.search(lowered)):
+            return self._handled_signal(line, match[1] or match[2] or match[3])
         if match := _SHELL_EXIT.match(lowered):
             return [exit_incident(-SIGNAL_NUMBERS[match[1]], line.speaker, line)]
         if " code " in lowered and (match := _WRAPPER_EXIT.search(lowered)) and int(match[1]):
             return [exit_incident(int(match[1]), line.speaker, line)]
         return None
+
+    def _handled_signal(self, line: Line, name: str) -> list[Incident]:
+        number = int(name) if name.isdecimal() else SIGNAL_NUMBERS.get(name)
+        if number in (4, 6, 7, 8, 11):
+            return [exit_incident(-number, line.speaker, line)]
+        # Launchers and Ray end their own workers this way.
+        is_routine = self._signalled or self._vitals.finished or line.speaker.pid is not None
+        return [stop_incident(15, line)] if number == 15 and not is_routine else []
 
 
 def memory_kill() -> Failure:

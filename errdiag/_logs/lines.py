@@ -44,7 +44,7 @@ _TIME = re.compile(
 )
 _LEVEL = re.compile(
     r"(?<!NCCL )(?<![\w=-])(DEBUG|INFO|WARN|ERROR|CRITICAL|FATAL)(?:ING)?(?![\w=-])"
-    r"|^\[?([IWEF])\d{3,4} \d\d:|: ([IWEF]) \w+/|\blevel=(\w)"
+    r"|^\[?([IWEF])(?:\d{3,4} \d\d:| \w+\.cpp:)|: ([IWEF]) \w+/|\blevel=(\w)"
 )
 _MESSAGE_KEYS = ("message", "msg", "event", "text", "textPayload")
 _LEVEL_KEYS = ("level", "levelname", "severity", "log.level")
@@ -106,7 +106,7 @@ def parse_line(number: int, raw: bytes | bytearray) -> Iterator[Line]:
 def _split(outer: Line, nesting: int) -> Iterator[Line]:
     text = outer.text.rstrip("\r")
     if not text.isprintable() or "#033" in text or "^[" in text:
-        text = _ESCAPES.sub("", text)
+        text = _ESCAPES.sub("", text).replace("\xa0", " ")  # as copied from a web page
     speaker, stamp = outer.speaker, outer.stamp
     for piece in text.split("\r"):
         # A rank's first words may follow a progress bar that another left unfinished.

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
-from errdiag._grouping import group_key
 from errdiag._logs import dumps, launchers, messages, roster, tracebacks, vitals
 from errdiag._logs.accusations import Accusations
 from errdiag._logs.chain import Chain
-from errdiag._logs.fate import LIVED, Fate, fate_of
+from errdiag._logs.fate import Fate, fate_of
 from errdiag._logs.incident import Gravity, Incident, Pulse
 from errdiag._logs.lines import Line, Speaker, parse_line
 from errdiag._logs.losses import Losses
+from errdiag._logs.store import Store
 from errdiag._logs.unwrap import incidents_of
 
 #: A line of a large log is parsed if it holds one of these, or follows one that does.
@@ -29,26 +28,25 @@ _MOST_CHANNELS = 1 << 12
 
 
 class Log:
-    """Keeps at most `capacity` incidents, and as many kinds of those that the job outlived."""
-
     def __init__(self, path: str, names: roster.Roster, depth: int, capacity: int) -> None:
         self.path = path
         self.roster = names
         self.vitals = vitals.Vitals()
         self.losses = Losses()
         self.accusations = Accusations()
-        self.forgotten = 0  # incidents beyond the capacity
         self._depth = depth
-        self._capacity = capacity
         self._launchers = launchers.Launchers(names, self.vitals)
         self._tracebacks = tracebacks.Tracebacks(self._on_raise, self._on_chain)
-        self._dumps = dumps.Dumps(depth, self._add_now)
-        self._recent: dict[Hashable, Incident] = {}
-        self._outlived: dict[tuple[Hashable, Fate], Incident] = {}
+        self._dumps = dumps.Dumps(depth, self._on_trouble, self._add)
+        self._store = Store(capacity, lambda incident: fate_of(incident, self.vitals, names))
         self._previous: dict[Speaker, Line] = {}
         self._last_reporter: Speaker | None = None
         self._aftermath = -_PATIENCE_LINES  # lines left to read, whatever they say
         self._beats_at_incident = 0.0
+
+    @property
+    def forgotten(self) -> int:
+        return self._store.forgotten
 
     @property
     def wants_more(self) -> bool:
@@ -74,21 +72,9 @@ class Log:
 
     def incidents(self) -> Iterator[tuple[Incident, Fate]]:
         """All so far. Reading may go on afterwards."""
-        for (_, fate), incident in self._outlived.items():
-            yield incident, fate
-        recent = dict(self._recent)
-        for chain in self._tracebacks.unfinished():
-            for incident in self._incidents_of(chain):
-                key = _key(incident)
-                if (earlier := recent.get(key)) and (fate := self._fate(earlier)) in LIVED:
-                    yield recent.pop(key), fate
-                recent[key] = _repeated(recent.get(key), incident)
-        for incident in self._dumps.unfinished():
-            incident.pulse = self.vitals.pulse(incident.line.speaker)
-            recent[_key(incident)] = incident
-        for incident in recent.values():
-            yield incident, self._fate(incident)
-        for incident in self.losses.incidents(self.vitals.restart_line, self.vitals.beat_line):
+        unfinished = [i for c in self._tracebacks.unfinished() for i in self._incidents_of(c)]
+        yield from self._store.all_with([*unfinished, *self._dumps.unfinished()])
+        for incident in self.losses.incidents(self.vitals.beat_line):
             yield incident, Fate.DIED if incident.gravity is Gravity.FATAL else Fate.SURVIVED
 
     def _read_plain(self, line: Line, intro: Line | None) -> None:
@@ -112,11 +98,14 @@ class Log:
             self._add_now(reported)
         else:
             self.vitals.read(line, lowered)
-        if self.losses.read(line, lowered):
+        if self.losses.read(line, lowered) or ") world_rank=" in lowered:  # Ray's table goes on
             self._aftermath = _AFTERMATH_LINES
 
     def _on_raise(self, chain: Chain, line: Line) -> Pulse:
         chain.retold_of = chain.retold_of or self._launchers.retold_rank(line.speaker)
+        return self._on_trouble(line)
+
+    def _on_trouble(self, line: Line) -> Pulse:
         self.vitals.note_trouble(line.time if line.stamp else None)  # a message may quote a date
         return self.vitals.pulse(line.speaker)
 
@@ -144,52 +133,4 @@ class Log:
 
     def _add(self, incident: Incident) -> None:
         self._aftermath, self._beats_at_incident = _AFTERMATH_LINES, self.vitals.beats
-        key = _key(incident)
-        if key in self._recent:
-            self._retire(key)
-        self._recent[key] = _repeated(self._recent.get(key), incident)
-        if len(self._recent) > self._capacity:
-            self._make_room()
-
-    def _retire(self, key: Hashable) -> None:
-        """If the job has outlived this incident, only count it."""
-        if (fate := self._fate(self._recent[key])) not in LIVED:
-            return
-        incident = self._recent.pop(key)
-        if known := self._outlived.get((key, fate)):
-            known.count += incident.count
-        elif len(self._outlived) < self._capacity // 4:
-            self._outlived[key, fate] = incident
-        else:
-            self.forgotten += incident.count
-
-    def _make_room(self) -> None:
-        for key in list(self._recent):
-            self._retire(key)
-        # The first and the last say most about why a job died.
-        quarter = self._capacity // 4
-        for key in list(self._recent)[quarter : -2 * quarter]:
-            self.forgotten += self._recent.pop(key).count
-
-    def _fate(self, incident: Incident) -> Fate:
-        return fate_of(incident, self.vitals, self.roster)
-
-
-def _key(incident: Incident) -> Hashable:
-    return group_key(incident.failure), incident.who, incident.role, incident.retold
-
-
-def _repeated(earlier: Incident | None, later: Incident) -> Incident:
-    """One incident for both. A fault is often told several times, but raised each time anew."""
-    if earlier is None:
-        return later
-    if not later.has_traceback:
-        return dataclasses.replace(earlier, gravity=max(earlier.gravity, later.gravity))
-    is_raised_again = (
-        earlier.gravity < later.gravity and earlier.failure.message == later.failure.message
-    )
-    return dataclasses.replace(
-        later,
-        count=earlier.count + later.count - is_raised_again,
-        gravity=max(earlier.gravity, later.gravity),
-    )
+        self._store.add(incident)

@@ -11,22 +11,25 @@ from errdiag._logs.incident import Gravity, Incident, quoted, with_named_rank
 from errdiag._logs.lines import Line, Speaker
 
 _MOST_LOSSES = 4096
-_MOST_OFFSETS = 32  # at each end of a block, or a run that stays NaN would be parsed whole
+_MOST_OFFSETS = 4  # at each end of a block, or a run that stays NaN would be parsed whole
 #: What may stand between a name and its value.
 _BETWEEN = (
     r"""(?:[ \t"':=(\[|]|\x1b\[[\d;]{1,12}m|\\"|is |was |became |tensor|array|np\.float\d\d)"""
     r"{1,24}"
 )
-_NON_FINITE = r"[-+]?(?:nan|inf(?:inity)?)(?![\w-])"
+# The Trainer of transformers leaves NaN out of its average, and so prints a loss of zero.
+_NON_FINITE = r"(?:[-+]?(?:nan|inf(?:inity)?)|0(?:\.0+)?'?, 'grad_norm': '?nan)(?![\w-])"
 _VALUE = re.compile(
     rf"loss(?P<suffix>[\w/.]{{0,24}}){_BETWEEN}(?:(?P<bad>{_NON_FINITE})|[-+]?\.?\d)"
 )
-_BAD_VALUE = re.compile(rf"loss[\w/.]{{0,24}}{_BETWEEN}{_NON_FINITE}".encode())
+_BAD_VALUE = re.compile(  # the look-arounds only save time
+    rf"loss(?![ =:] ?\d)(?<!best.loss)[\w/.]{{0,24}}{_BETWEEN}{_NON_FINITE}".encode()
+)
 _QUALIFIER = re.compile(r"(?:(?:[a-z]{1,12} ){0,2}[\w/.-]{0,40})$")
 # A record to beat or a setting starts out infinite by design.
 _NO_MEASUREMENT = re.compile(
     r"(?<![a-z])(?:best|min|max|lowest|prev|previous|initial|init|target|threshold|limit|scale"
-    r"|scaler|clip|cap|if|when|on|whether|no|es)(?![a-z])"
+    r"|scaler|clip|cap|if|when|on|whether|no|last|finite|good)(?![a-z])"
 )
 _DETECTED = re.compile(
     r"(?<!no )(?<![\w/])(?:nan|non-finite)(?:(?: or |/)inf)? "
@@ -45,12 +48,7 @@ _HINT = (
 
 def non_finite_offsets(block: bytearray, end: int) -> list[int]:
     """Where `block` may give a loss as NaN or infinite."""
-    text = block[:end].lower()
-    offsets = [
-        match.start()
-        for match in _BAD_VALUE.finditer(text)
-        if not text.endswith((b"best_", b"best "), 0, match.start())
-    ]
+    offsets = [match.start() for match in _BAD_VALUE.finditer(block[:end].lower())]
     del offsets[_MOST_OFFSETS:-_MOST_OFFSETS]
     return offsets
 
@@ -95,14 +93,14 @@ class Losses:
                 start = max(match.start() - len(name.partition("loss")[0]), 0)
                 spelling = line.text[start : match.end("suffix")]
                 self._extend(name, speaker, line, match["bad"], spelling)
-            else:
+            elif not lowered.startswith("wandb:"):  # its closing summary is no new step
                 self._recover(self._streaks.get((name, speaker)))
                 self._recover(self._streaks.get((name, speaker.channel)))
         if may_be_bad and _DETECTED.search(lowered):
             self._extend("loss", speaker, line, "nan", "loss")
         return self._open > was_open
 
-    def incidents(self, restart_line: int, beat_line: int) -> Iterator[Incident]:
+    def incidents(self, beat_line: int) -> Iterator[Incident]:
         """A FATAL one if a loss stayed non-finite, and a MILD one for each that recovered.
 
         `beat_line` is that of the last step of training.
@@ -115,7 +113,7 @@ class Losses:
                 continue
             last = streak.last
             was_passed = last.number < beat_line and _REMARK.search(last.text)
-            if streak.is_over or is_placeholder or was_passed or last.number < restart_line:
+            if streak.is_over or is_placeholder or was_passed:
                 yield _incident(name, speaker, streak, Gravity.MILD)
             elif lasting is None or lasting.line.number > streak.first.number:
                 lasting = _incident(name, speaker, streak, Gravity.FATAL)

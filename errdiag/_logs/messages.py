@@ -41,7 +41,7 @@ _PID = re.compile(
 #: What precedes the words of glog, NCCL, the C++ runtime and torch's watchdog.
 _PREAMBLE = re.compile(
     r".{0,400}(?:terminated with exception: |what\(\): +|NCCL WARN |slurmstepd\S*: error: )"
-    r"|\[?[IWEF]\d{3,4} [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
+    r"|(?:\[[IWEF]\d{0,4}|[IWEF]\d{4}) [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
 )
 _COLLECTIVE = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w{1,40})")
 

@@ -85,7 +85,7 @@ class Roster:
                 known[who.host] = who
         if who.rank is None or who.rank >= MOST_RANKS:
             return
-        self.heard[who.rank] = line if len(line.text) < 300 else line._replace(text=line.text[:240])
+        self.heard[who.rank] = Line(line.number, line.text[:120])
         if len(self._ranks_on) < _MOST_CHANNELS:
             self._ranks_on.setdefault(who.channel, set()).add(who.rank)
             if who.local_rank is not None:

@@ -32,17 +32,17 @@ class Sieve:
                 for offset in range(8):
                     word = int(np.frombuffer(phrase, np.uint64, 1, offset)[0])
                     self._by_word.setdefault(word, []).append((offset, phrase))
+        self._words = np.array(sorted(self._by_word), np.uint64)
         self._table = np.zeros(1 << _HASH_BITS, np.bool_)
-        self._table[np.array(list(self._by_word), np.uint64) * _MULTIPLIER >> _SHIFT] = True
+        self._table[self._words * _MULTIPLIER >> _SHIFT] = True
         self._reserve(0)
 
     def _reserve(self, size: int) -> None:
         self._size = 0
         self._text = bytearray(size + 16)
         self._folded = np.frombuffer(self._text, np.uint8)
-        self._mask, self._other = np.empty(size, np.bool_), np.empty(size, np.bool_)
-        self._is_n = np.empty(size + 2, np.bool_)
-        self._hashes = np.empty(size // 8, np.uint64)
+        self._mask = np.empty(size, np.bool_)
+        self._hashes = np.empty(size // 8 + 2, np.uint64)
 
     def load(self, block: bytearray, size: int) -> int:
         """Take the first `size` bytes of `block`, and return how many newlines they hold."""
@@ -62,18 +62,22 @@ class Sieve:
         np.right_shift(hashes, _SHIFT, out=hashes)
         hit = self._table.take(hashes.view(np.int64), mode="wrap", out=self._mask[:count])
         indices = hit.nonzero()[0]
+        found = words[indices]
+        is_exact = self._words.take(self._words.searchsorted(found), mode="clip") == found
         return [
             8 * index - offset
-            for index, word in zip(indices.tolist(), words[indices].tolist(), strict=True)
-            for offset, phrase in self._by_word.get(word, ())
+            for index, word in zip(
+                indices[is_exact].tolist(), found[is_exact].tolist(), strict=True
+            )
+            for offset, phrase in self._by_word[word]
             if 8 * index >= offset and self._text.startswith(phrase, 8 * index - offset)
         ]
 
     def may_hold_non_finite(self) -> bool:
         """Whether `nan` or `inf` may end a word. `INFO` and `nan_count` are ruled out."""
         size, folded = self._size, self._folded
-        found, other = self._mask[:size], self._other[:size]
-        is_n = np.equal(folded[: size + 2], ord("n"), out=self._is_n[: size + 2])
+        found, spare = self._mask[:size], self._hashes.view(np.bool_)
+        is_n = np.equal(folded[: size + 2], ord("n"), out=spare[: size + 2])
         np.equal(folded[1 : size + 1], ord("a"), out=found)
         found &= is_n[:size]
         found &= is_n[2:]
@@ -81,10 +85,10 @@ class Sieve:
             return True
         np.equal(folded[1 : size + 1], ord("f"), out=found)
         found &= is_n[:size]
-        found &= np.not_equal(folded[2 : size + 2], ord("o"), out=other)
+        found &= np.not_equal(folded[2 : size + 2], ord("o"), out=spare[:size])
         if not found.any():
             return False
-        found[1:] &= np.equal(folded[: size - 1], ord("i"), out=other[1:])
+        found[1:] &= np.equal(folded[: size - 1], ord("i"), out=spare[1:size])
         return self._ends_a_word(2)
 
     def _ends_a_word(self, length: int) -> bool:

@@ -16,7 +16,7 @@ from errdiag._text import detect_encoding
 from errdiag.errors import ConfigError
 
 STDIN = "-"
-CHUNK = 1 << 18
+CHUNK = 3 << 16  # the sieve's arrays for a block of this size fit in a core's cache
 
 _SNIFF_BYTES = 1 << 13
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))

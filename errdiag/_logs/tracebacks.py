@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from collections.abc import Callable, Iterator
 
 from errdiag._failure import Location
@@ -15,7 +16,8 @@ from errdiag._logs.vitals import is_progress
 
 PHRASES = ("traceback (most recent call", "syntaxerror: invalid", "indentationerror")
 
-_MOST_OPEN = 1 << 12
+_MOST_BYTES = 1 << 26  # in all the chains that are open
+_LINE_OVERHEAD = 400
 _MOST_PER_SPEAKER = 16
 _MOST_STRAYS = 40
 _MESSAGE_LINES = 12
@@ -28,7 +30,9 @@ _FRAME = re.compile(
 _NOTEBOOK_FRAME = re.compile(
     r"(?:File (\S{1,1000}):|(Cell In ?\[\d+\]), line )(\d{1,9})(?:, in (\S+?)\(|$)"
 )
-_EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]{0,300}(?:\([\w.]{1,200}\))?)(?::(?: |$)(.*)|\s*$)")
+_EXCEPTION = re.compile(
+    r"(?!nccl)([A-Za-z_][\w.<>]{0,300}(?:\([\w.]{1,200}\))?)(?::(?: |$)(.*)|\s*$)"
+)
 _EXCEPTION_NAME = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Iteration|Warning|Group|Traceback|Error\([\w.]+\))$|^[a-z_.]+\.\w*error$"
 )
@@ -51,6 +55,7 @@ class Tracebacks:
         self._on_close = on_close
         self._open: dict[Speaker, list[Chain]] = {}
         self._tick = 0
+        self._size = 0
 
     @property
     def is_reading(self) -> bool:
@@ -65,12 +70,14 @@ class Tracebacks:
         self._tick += 1
         if self._open and not self._tick % _PATIENCE:
             self._close_stale()
+        while self._size > _MOST_BYTES:
+            self._close(next(self.unfinished()))
         if TRACEBACK in line.text and self._read_header(line, intro):
             return True
         chains = self._open.get(line.speaker)
         for chain in interleaving.likeliest_first(chains, line.text) if chains else ():
             if self._extend(chain, line):
-                chain.last, chain.last_tick, chain.strays = line, self._tick, 0
+                self._took(chain, line)
                 return True
         for chain in list(chains or ()):
             chain.strays += 1
@@ -79,6 +86,7 @@ class Tracebacks:
         if 'File "' in line.text and _FRAME.match(line.text.lstrip()):
             chain = self._start(line, intro)  # its top is cut off, or it is a SyntaxError's
             chain.has_header = False
+            self._took(chain, line)
             return self._extend(chain, line)
         return False
 
@@ -94,7 +102,7 @@ class Tracebacks:
         if corner is not None:
             chain.box_width, chain.box_text = len(line.text.rstrip()) - corner, ""
         chain.in_group |= lead.endswith("Exception Group ")
-        chain.last, chain.last_tick = line, self._tick
+        self._took(chain, line)
         if end and end[1]:
             chain.block.ranks = [int(end[1])]
         if end and (glued := rest[end.end() :]).strip() and len(glued) < 400:
@@ -120,8 +128,6 @@ class Tracebacks:
             is_crowded = len(self._open[line.speaker]) >= _MOST_PER_SPEAKER
             if chain.in_message or not chain.has_header or is_crowded:
                 self._close(chain)
-        if len(self._open) >= _MOST_OPEN:
-            self._close(next(self.unfinished()))
         chain = Chain(line, intro, last=line, last_tick=self._tick)
         chain.pulse = self._on_raise(chain, line)
         others = self._open.setdefault(line.speaker, [])
@@ -196,6 +202,12 @@ class Tracebacks:
             return False
         return True
 
+    def _took(self, chain: Chain, line: Line) -> None:
+        chain.last, chain.last_tick, chain.strays = line, self._tick, 0
+        size = sys.getsizeof(line.text) + _LINE_OVERHEAD
+        chain.size += size
+        self._size += size
+
     def _close_stale(self) -> None:
         oldest = self._tick - _PATIENCE - 4 * len(self._open)
         for chain in [chain for chain in self.unfinished() if chain.last_tick < oldest]:
@@ -203,6 +215,7 @@ class Tracebacks:
 
     def _close(self, chain: Chain) -> None:
         speaker = chain.start.speaker
+        self._size -= chain.size
         self._open[speaker] = [other for other in self._open[speaker] if other is not chain]
         if not self._open[speaker]:
             del self._open[speaker]

@@ -37,6 +37,7 @@ _SPAWNED_EXIT = re.compile(
 )
 _CHILD_EXIT = re.compile(r"died with <Signals\.\w+: (\d{1,2})>|non-zero exit status (\d{1,3})")
 _RAY_PROCESS = re.compile(r"\bpid(?:=|: )(\d{1,9})(?:.{0,200}?\bip(?:=|: )([\w.:]{1,45}))?")
+_BROKEN_SOCKET = re.compile(r"Connection (?:reset|closed)|Broken pipe")
 _DEAD_WORKER = "DataLoader worker (pid"
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|^future: <")
 _LAST_WORDS = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
@@ -164,6 +165,9 @@ def _role_of(block: Block) -> Role:
         return "stop"
     if signature := find_signature(f"{block.name}: " + "\n".join(block.message)):
         return signature.role
+    is_in_c10d = bool(block.frames) and "torch/distributed/" in block.frames[-1].file
+    if is_in_c10d and _BROKEN_SOCKET.search("".join(block.message[:1])):
+        return "lost-peer"
     if block.name is None:
         return "lost-peer" if ends_in_collective(block.frames) else "symptom"
     return "symptom" if block.class_name in (*_MESSENGERS, "WorkerGroupError") else "fault"

@@ -434,3 +434,28 @@ def test_ctrl_c_is_one_finding_however_many_ranks_it_interrupts(tmp_path):
     report = read(tmp_path, agent, *(on(rank, fault("KeyboardInterrupt")) for rank in range(2)))
     assert gist(report) == ["root job-stopped"]
     assert report.findings[0].category == "break_request"
+
+
+def test_a_bare_socket_error_inside_c10d_is_a_victim_s(tmp_path):
+    report = read(tmp_path, on(0, echo("RuntimeError: Connection reset by peer")), on(1, fault()))
+    assert gist(report) == ["root KeyError model.py:7 1", f"{VICTIM} 0"]
+
+
+def test_a_handler_s_sigterm_is_a_stop_unless_the_launcher_sent_it(tmp_path):
+    handler = ["INFO Received SIGTERM, saving a checkpoint"]
+    assert gist(read(tmp_path, steps(), handler)) == ["root job-stopped"]
+    closing, *rest = torchrun_gave_up(-9, 1, [0])
+    assert gist(read(tmp_path, steps(), [closing], handler, rest)) == ["root crash 1"]
+    assert gist(read(tmp_path, steps(), ["training finished"], handler)) == []
+
+
+def test_torchrun_s_summary_behind_an_unknown_prefix(tmp_path):
+    lines = prefixed("job.nolog [stderr] ", torchrun_gave_up(-11, 1, [0], first_rank=4))
+    assert gist(read(tmp_path, lines)) == ["root crash 5"]
+
+
+def test_the_watchdog_of_older_releases_has_no_prefix(tmp_path):
+    lines = [f"[E ProcessGroupNCCL.cpp:457] {watchdog(r)[0].split('] ', 1)[1]}" for r in (3, 2, 1)]
+    report = read(tmp_path, lines)
+    assert gist(report) == ["root hang 0", "error peer-failure 1,2,3"]
+    assert report.findings[1].message.startswith("Watchdog caught")

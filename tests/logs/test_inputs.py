@@ -61,6 +61,7 @@ def places(report):
         pytest.param(SAMPLE.replace(b"\n", b"\r\r\n"), id="crcrlf"),
         pytest.param(SAMPLE.replace(b"\n", b"  \t\n"), id="trailing-space"),
         pytest.param(SAMPLE.rstrip(), id="no-last-newline"),
+        pytest.param(TEXT.replace(" ", "\xa0").encode(), id="no-break-spaces"),
         pytest.param(TEXT.encode("utf-8-sig"), id="bom"),
         pytest.param(TEXT.replace("\n", "\r\n").encode("utf-16"), id="powershell"),
         pytest.param(TEXT.encode("utf-16-le"), id="utf-16-le"),

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from logs.log_kit import fault, gist, hello, read, steps, traceback, watchdog
 
-from errdiag._logs import job
-
 
 def test_fuzzing():
     script = Path(__file__).with_name("fuzz.py")
@@ -15,13 +13,12 @@ def test_fuzzing():
     assert process.stdout.startswith("150 inputs"), process.stderr[-3000:]
 
 
-def test_a_flood_of_distinct_failures_does_not_drown_the_fatal_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "_INCIDENTS_IN_ALL", 40)
+def test_a_flood_of_distinct_failures_does_not_drown_the_fatal_one(tmp_path):
     floods = (traceback("OSError: x", ("/job/a.py", line, "f", "g()")) for line in range(500))
     report = read(tmp_path, *([*flood, *steps(0, 1)] for flood in floods), fault())
     assert gist(report)[0] == "root KeyError model.py:7"
     kept = sum(finding.count for finding in report.findings[1:])
-    assert kept <= 50
+    assert kept <= 400
     assert report.not_checked == [f"{500 - kept} further failures, of too many kinds to keep."]
 
 

@@ -306,3 +306,20 @@ def test_a_remark_on_a_nan_is_an_error_only_if_training_ends_there(tmp_path, rem
 def test_steps_that_hydra_flushes_after_its_traceback_are_no_survival(tmp_path):
     hydra = caught(intro="Error executing job with overrides: []")
     assert gist(read(tmp_path, steps(), hydra, steps(5, 50))) == ["root TimeoutError upload.py:3"]
+
+
+def test_the_zero_that_transformers_prints_for_a_nan(tmp_path):
+    lines = [f"{{'loss': {loss}, 'grad_norm': nan, 'epoch': 0.1}}" for loss in (0.05, 0.0, 0.0)]
+    report = read(tmp_path, lines, ["wandb: loss 0.05"])
+    assert (gist(report), report.findings[0].evidence[0].line) == (["root non-finite"], 2)
+
+
+def test_a_timed_stack_dump_that_training_follows_is_a_warning(tmp_path):
+    dump = ["Timeout (0:05:00)!", "Thread 0x1 (most recent call first):"]
+    dump += ['  File "/job/data.py", line 4 in read']
+    assert gist(read(tmp_path, dump, steps(0, 2))) == ["warning hang data.py:4"]
+
+
+def test_restoring_a_checkpoint_does_not_cure_a_nan(tmp_path):
+    log = [*steps(), *caught(), *steps(5, loss="nan"), "Restoring states from the checkpoint"]
+    assert gist(read(tmp_path, log))[0] == "root non-finite"
