@@ -17,7 +17,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from errdiag._failure import Failure
+from errdiag._failure import Failure, Location
 from errdiag._scan.job import TargetInfo
 from errdiag._scan.lanes import Lane
 from errdiag._scan.tally import Tally
@@ -64,6 +64,7 @@ class Loaded:
     info: TargetInfo
     memory_bytes: int
     user_roots: tuple[str, ...]  # the target's own code, wherever it is installed
+    step_at: Location | None  # where the train step is defined
 
 
 @dataclass(frozen=True)

@@ -158,3 +158,16 @@ class Rows(Dataset):
     def __getitems__(self, indices): return [1 / (index - 4) for index in indices]
 """
     assert found(scan(source)) == [("exception", [4])]
+
+
+def test_a_step_that_hangs_on_the_device_is_shown_at_its_definition():
+    source = """
+        import jax, jax.numpy as jnp
+        dataset = [1.0, -1.0]
+        @jax.jit
+        def train_step(x):
+            return jax.lax.while_loop(lambda v: v < 5, lambda v: jnp.maximum(v + x, 0), 0.0)
+    """
+    finding = only_finding(scan(source, timeout=3))
+    assert (finding.rule, finding.indices) == ("hang", [1])
+    assert [(at.file, at.function) for at in finding.locations] == [("data.py", "train_step")]

@@ -104,7 +104,8 @@ def _telling_stack(dump: str, *, crashed: bool) -> Stack:
         fetches = any(is_our_file(frame.file) for frame in stack)
         return _has_user_frame(stack), crashed and is_current, fetches
 
-    return max(threads, key=rank)[1] if threads else []
+    stack = max(threads, key=rank)[1] if threads else []
+    return stack[:-1] if stack and stack[-1].file == "<string>" else stack  # our bootstrap
 
 
 def _common_stack(stacks: list[Stack]) -> Stack:

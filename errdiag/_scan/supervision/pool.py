@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from errdiag._failure import Failure
+from errdiag._failure import Failure, Location
 from errdiag._monitor import Monitor
 from errdiag._scan.job import Job, TargetInfo
 from errdiag._scan.protocol import (
@@ -32,7 +32,7 @@ from errdiag._scan.protocol import (
 )
 from errdiag._scan.supervision.deaths import describe_crash, describe_hang, is_importing
 from errdiag._scan.supervision.process import WorkerProcess
-from errdiag._stacks import claim_for_user
+from errdiag._stacks import choose_locations, claim_for_user, is_user_file
 from errdiag.errors import ProcessError
 
 _TICK_SECONDS = 0.05
@@ -53,6 +53,7 @@ class Death:
 class Worker:
     process: WorkerProcess
     info: TargetInfo | None = None  # None while it loads
+    step_at: Location | None = None
     is_busy: bool = False
     investigation: Investigating | None = None
     seen: tuple[int, int] = (IDLE, 0)  # the position and beat that `waited` is for
@@ -152,7 +153,7 @@ class Pool:
     def _interpret(self, worker: Worker, message: object) -> Loaded | Refused | Results | None:
         match message:
             case Loaded():
-                worker.info = message.info
+                worker.info, worker.step_at = message.info, message.step_at
                 for root in message.user_roots:
                     claim_for_user(root)
                 return message
@@ -207,6 +208,13 @@ class Pool:
         if worker.investigation and (known := worker.investigation.known):
             message = f"{known.message}; its replay did not finish: {failure.message}"
             failure = dataclasses.replace(known, message=message)
+        elif (
+            in_step
+            and worker.step_at
+            and not any(is_user_file(at.file) for at in failure.locations)
+        ):
+            # A device works on after the call that started it has returned.
+            failure = dataclasses.replace(failure, locations=choose_locations([worker.step_at], 1))
         return Death(failure, None if position == IDLE else position, in_step)
 
     def _tell_reaper(self, group: int) -> None:

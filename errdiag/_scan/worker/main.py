@@ -69,7 +69,7 @@ def _load(session: Session) -> Callable[[], None]:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = peak if sys.platform == "darwin" else peak * 1024
-    session.send(Loaded(target.info, memory, user_roots()))
+    session.send(Loaded(target.info, memory, user_roots(), target.step_at))
     return serve
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from errdiag._failure import Location
 from errdiag._scan.job import Job, Style, TargetInfo, split_target
 from errdiag._scan.worker.discovery import find_dataset, has_base, holds_datasets, look_up
 from errdiag._scan.worker.importing import import_user_code
@@ -27,6 +28,15 @@ class Target:
     data_length: int | None
     step: Callable[..., Any] | None = None
     init: Callable[..., Any] | None = None
+
+    @property
+    def step_at(self) -> Location | None:
+        if self.step is None:
+            return None
+        from errdiag._scan.steps.roots import user_function
+
+        code = getattr(user_function(self.step), "__code__", None)
+        return code and Location(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 def load_target(job: Job) -> Target:
