@@ -12,6 +12,7 @@ from errdiag._checkpoints.deep.jobs import Job
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.runs import Run, Step, listing, parts_lacking
 from errdiag._config import CheckpointConfig
+from errdiag._failure import Severity
 from errdiag._monitor import Monitor
 from errdiag._report import Finding
 
@@ -64,7 +65,9 @@ class Checker:
 
     def finish(self, inspection: Inspection, *, compare: bool = True) -> None:
         """All that follows the headers."""
-        if self.other and compare and not inspection.has_damage:
+        if self.other and compare and self.errors(inspection):
+            inspection.caveats["--against, as the checkpoint is damaged"] = None
+        elif self.other and compare:
             from errdiag._checkpoints.compare import compare as differences
 
             inspection.faults += differences(inspection, self.other)
@@ -89,75 +92,77 @@ class Checker:
         self.runs.append(RunResult(run, results))
         is_trainer = any("trainer_state.json" in listing(step.entry) for step in run.steps)
         found_good = False
-        for result in results:
+        for result, earlier in zip(results, [*run.steps[1:], None], strict=True):
             is_wanted = self.config.all_steps or not found_good
             if until_good and not is_wanted:
                 break
+            inspection = result.inspection = self._inspection_of(result.step, is_wanted=is_wanted)
+            if not result.step.passed_over:
+                walk.inspect(inspection, with_runs=False)
+                if is_trainer:
+                    _require_trainer_state(inspection)
+                elif earlier and is_wanted and inspection.formats and not inspection.has_damage:
+                    _compare_with_earlier(inspection, earlier)
             decides = result.step is run.picked and not until_good
-            self._check_step(result, is_trainer, is_wanted=is_wanted, decides=decides)
-            if result.verdict == "good" and not found_good and not is_trainer:
-                self._compare_with_earlier(result, run)
-            found_good |= result.verdict == "good"
-        if not self.runs[-1].is_real:
-            return
-        for result in results:
-            inspection = result.inspection
-            if inspection and result.verdict == "unchecked" and not inspection.refusals:
-                self._report_no_checkpoint(result, inspection)
-
-    def _check_step(
-        self, result: StepResult, is_trainer: bool, *, is_wanted: bool, decides: bool
-    ) -> None:
-        step = result.step
-        config = dataclasses.replace(
-            self.config,
-            deep=self.config.deep and is_wanted,
-            world_size=self.config.world_size if is_wanted else None,
-        )
-        inspection = result.inspection = Inspection(step.entry, config, self.monitor)
-        if step.passed_over:
-            inspection.fail("uncommitted", step.entry.path, step.passed_over)
-        else:
-            walk.inspect(inspection, with_runs=False)
-            is_unfinished = "trainer_state.json" not in listing(step.entry)
-            if is_trainer and is_unfinished and step.entry.name.startswith("checkpoint-"):
-                from errdiag._checkpoints.formats.trainer import report_unfinished
-
-                report_unfinished(step.entry, inspection)
-            if not decides and not self.config.all_steps and self.errors(inspection):
-                inspection.jobs.clear()  # it has failed already
-            else:
-                has_values = config.deep and bool(inspection.jobs)
+            # Of an older step, it is enough to know that it has failed.
+            if decides or self.config.all_steps or not self.errors(inspection):
+                has_values = bool(inspection.jobs)
                 self.finish(inspection, compare=is_wanted)
                 result.is_deep = has_values
-        if self.manifest:
-            self.manifest.take(step.entry)  # what is left is checked outside the steps
+            if self.manifest:
+                self.manifest.take(inspection.root)  # what is left is checked outside the steps
+            self._judge(result, inspection)
+            inspection.jobs = []
+            if not decides and (found_good or result.verdict != "good"):
+                inspection.tensors = []  # a run may have thousands of steps
+            found_good |= result.verdict == "good"
+        for result in results if self.runs[-1].is_real else ():
+            if result.inspection and result.verdict == "unchecked":
+                _report_no_checkpoint(result.inspection)
+                self._judge(result, result.inspection)
+
+    def _inspection_of(self, step: Step, *, is_wanted: bool) -> Inspection:
+        config = self.config
+        if not is_wanted:
+            config = dataclasses.replace(config, deep=False, world_size=None)
+        inspection = Inspection(step.entry, config, self.monitor)
+        if step.passed_over:
+            inspection.fail("uncommitted", step.entry.path, step.passed_over)
+        return inspection
+
+    def _judge(self, result: StepResult, inspection: Inspection) -> None:
         if errors := self.errors(inspection):
             is_uncommitted = any(error.rule == "uncommitted" for error in errors)
             result.verdict = "uncommitted" if is_uncommitted else "damaged"
             result.problem = errors[0].message
         elif inspection.refusals:
             result.problem = inspection.refusals[0]
-        elif inspection.formats and not step.passed_over:
+        elif inspection.formats:
             result.verdict = "good"
-        if not decides and not (is_wanted and result.verdict == "good"):
-            inspection.tensors = []  # a run may have thousands of steps
 
-    def _compare_with_earlier(self, result: StepResult, run: Run) -> None:
-        """Where no metadata lists a step's files, a kill between two of them leaves no mark."""
-        earlier = run.steps[run.steps.index(result.step) + 1 :][:1]
-        entry, inspection = result.step.entry, result.inspection
-        if inspection is None or not earlier or not entry.is_folder:
-            return
-        for name in parts_lacking(entry, earlier[0].entry):
-            text = "is missing, and the step before has one"
-            hint = "If the job was killed between two files of this save, resume from that step."
-            inspection.fail("missing-shard", entry.below(name), text, severity="warning", hint=hint)
 
-    def _report_no_checkpoint(self, result: StepResult, inspection: Inspection) -> None:
-        if inspection.faults and inspection.has_damage:
-            return  # which the gate ignores
-        is_empty = not listing(inspection.root) and inspection.root.is_folder
+def _require_trainer_state(inspection: Inspection) -> None:
+    """A step that died early has nothing of the Trainer's, and only its neighbours show it."""
+    from errdiag._checkpoints.formats.trainer import report_unfinished
+
+    step = inspection.root
+    if step.name.startswith("checkpoint-") and "trainer_state.json" not in listing(step):
+        report_unfinished(step, inspection)
+
+
+def _compare_with_earlier(inspection: Inspection, earlier: Step) -> None:
+    """Where no metadata lists a step's files, a kill between two of them leaves no other mark."""
+    step = inspection.root
+    severity: Severity = "warning" if inspection.tensors else "error"
+    text = "is missing, and the step before has one"
+    hint = "If the job was killed between two files of this save, resume from that step."
+    for name in parts_lacking(step, earlier.entry) if step.is_folder else ():
+        inspection.fail("missing-shard", step.below(name), text, severity=severity, hint=hint)
+
+
+def _report_no_checkpoint(inspection: Inspection) -> None:
+    step = inspection.root
+    if not inspection.has_damage and not inspection.refusals:
+        is_empty = step.is_folder and not listing(step)
         text = "is empty" if is_empty else "holds no checkpoint in a format that errdiag knows"
-        inspection.fail("uncommitted", inspection.root.path, f"has the name of a step, and {text}")
-        result.verdict, result.problem = "uncommitted", f"{inspection.root.name} {text}"
+        inspection.fail("uncommitted", step.path, f"has the name of a step, and {text}")

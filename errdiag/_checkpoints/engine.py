@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -69,12 +70,24 @@ def _check(top: Inspection, checker: Checker, request: Request) -> None:
         )
     if request.latest_good and checker.runs:
         return
+    if request.latest_good:
+        _refuse_numbered_parts(top)
     if not (top.formats or checker.runs or top.refusals or top.has_damage):
         if unfinished := [fault for fault in top.faults if fault.rule == "uncommitted"]:
             top.faults = [fault._replace(severity="error") for fault in unfinished]
         elif not (request.latest_good or checker.manifest):
             raise _not_a_checkpoint(top)
     checker.finish(top, compare=not checker.runs)
+
+
+def _refuse_numbered_parts(top: Inspection) -> None:
+    """`model_100.pt` may be a step or a rank, and the folder would be no answer for a step."""
+    parts = {tensor.part for tensor in top.tensors}
+    if top.root.path not in parts and len({re.sub(r"\d+", "", p) for p in parts}) < len(parts):
+        raise InvalidArgumentError(
+            f"cannot tell whether the numbered checkpoints in {top.root.path} are steps",
+            hint="Name steps with a word such as `step`, as in model_step100.pt or step_100/.",
+        )
 
 
 def _reference(path: str, monitor: Monitor) -> Inspection:

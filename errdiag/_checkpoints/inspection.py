@@ -16,12 +16,14 @@ from errdiag._config import CheckpointConfig
 from errdiag._failure import Json, Severity
 from errdiag._monitor import Monitor, Progress
 from errdiag._rules import RULES
+from errdiag.errors import CheckpointIOError
 
 if TYPE_CHECKING:
     from errdiag._checkpoints.deep.jobs import Job
 
 Parsed = TypeVar("Parsed")
 
+_MOST_FAILURES = 32  # each takes seconds of retries, and there may be a million files
 _LARGE = 1 << 20
 _WEIGHTS_NAME = r".+\.(bin|ckpt|gguf|h5|hdf5|keras|np[yz]|onnx|pb|pickle|pkl|pt|pt2|pth|tflite)"
 
@@ -137,8 +139,14 @@ class Inspection:
 
         readable = [file for file in files if self.is_file(file)]
         remote = self.root.is_remote and len(readable) > 1
+        failures = 0
         for file, outcome in concurrently(attempt, readable, remote=remote):
             self.look_at(file)
+            failures = failures + 1 if isinstance(outcome, OSError) else 0
+            if remote and failures == _MOST_FAILURES and isinstance(outcome, OSError):
+                message = f"the store failed {failures} reads in a row, the last of {file.path}"
+                hint = "Check your credentials and the network."
+                raise CheckpointIOError(f"{message}: {reason(outcome)}", hint=hint)
             if isinstance(outcome, Exception):
                 self.record(file.path, outcome)
             else:

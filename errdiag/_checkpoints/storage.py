@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
@@ -23,6 +22,7 @@ REMOTE_BLOCK = 4 * BLOCK
 _REMOTE_BLOCKS_AHEAD = 3
 _REQUESTS_AT_ONCE = 16
 _RETRY_SLEEPS = (0.2, 1.0)
+_RETRY_SECONDS = 20
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
@@ -210,7 +210,7 @@ def _local(path: str, location: str) -> Entry:
             link = os.readlink(location)
             status = os.stat(location)
     except OSError as error:
-        is_gone = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+        is_gone = error.errno in (errno.ENOENT, errno.ENOTDIR)
         return Entry(path, location, "dangling" if is_gone else "special", link=link)
     if stat.S_ISDIR(status.st_mode):
         return Entry(path, location, "folder", link=link)
@@ -264,25 +264,20 @@ def _filesystem_of(protocol: str, process: int) -> Any:
 
 
 def _retrying(request: Callable[[], Result]) -> Result:
-    for seconds in _RETRY_SLEEPS:
+    """A failure that took long has had the retries of the store's own client."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    sleeps = list(_RETRY_SLEEPS)
+    while True:
         try:
             return request()
         except (FileNotFoundError, PermissionError):
             raise
-        except Exception:
-            time.sleep(seconds)
-    with _as_os_error():
-        return request()
-
-
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:  # each store's client has exceptions of its own
-        raise OSError(f"{type(error).__name__}: {error}") from error
+        except Exception as error:  # each store's client has exceptions of its own
+            if not sleeps or time.monotonic() > deadline:
+                if isinstance(error, OSError):
+                    raise
+                raise OSError(f"{type(error).__name__}: {error}") from error
+        time.sleep(sleeps.pop(0))
 
 
 def _changed(file: Entry) -> OSError:

@@ -80,7 +80,7 @@ def _may_hold_tensors(entry: Entry) -> bool:
     if entry.is_folder or _NEVER_WEIGHTS.fullmatch(entry.name):
         return False
     is_named_so = format_by_name(entry.name) or format_by_name(entry.name, likely=True)
-    return bool(is_named_so) or (entry.kind == "file" and entry.size > 0)
+    return bool(is_named_so) or entry.kind == "file"
 
 
 def _check_files(files: list[Entry], inspection: Inspection) -> None:

@@ -38,6 +38,9 @@ def save_tag(run, step, stage, ranks=2, prefix=""):
             flat = torch.randn(54).tensor_split(ranks)[rank].clone()
             state = {"partition_count": [ranks], "base_optimizer_state": adam}
             state["single_partition_of_fp32_groups"] = [flat]
+            state["param_slice_mappings"] = [
+                {"0.weight": {"numel": min(len(flat), 45 - rank * len(flat))}}
+            ]
         kit.save_torch(tag / optimizer_file(rank, prefix), {"optimizer_state_dict": state})
     (run / "latest").write_text(tag.name)
     return tag
@@ -80,6 +83,20 @@ def test_a_partition_of_another_model(tmp_path, stage):
     state["optimizer_state_dict"][key] = [torch.randn(5)]
     torch.save(state, path)
     kit.only_error(tmp_path, "shard-mismatch")
+
+
+def test_one_ranks_partition_under_the_name_of_another(tmp_path):
+    tag = save_tag(tmp_path, 4, 2)
+    shutil.copy(tag / optimizer_file(0), tag / optimizer_file(1))
+    assert kit.only_error(tag, "shard-mismatch").tensor == "0.weight"
+
+
+def test_a_tag_may_have_any_name(tmp_path):
+    save_tag(tmp_path, 4, 2).rename(tmp_path / "final")
+    (tmp_path / "latest").write_text("final")
+    kit.assert_clean(tmp_path)
+    (tmp_path / "latest").write_text("best")
+    kit.only_error(tmp_path, "bad-metadata")
 
 
 def test_latest_decides_which_tag_a_resume_takes(tmp_path):

@@ -182,6 +182,15 @@ def test_a_store_that_refuses_or_has_nothing_there_is_a_refusal(s3, shards):
         kit.check(shards)
 
 
+def test_a_store_that_fails_every_read_ends_the_check(s3, tmp_path):
+    for number in range(40):
+        kit.save_safetensors(tmp_path / f"many/part{number}.safetensors", {})
+    url = s3.upload(tmp_path / "many")
+    s3.refuse = lambda path: ("403 Forbidden", "AccessDenied") if "part" in path else None
+    with pytest.raises(errors.CheckpointIOError, match="32 reads in a row"):
+        kit.check(url)
+
+
 def test_the_command_prints_the_address_of_the_latest_good_step(errdiag, s3, tmp_path):
     kit.save_torch(tmp_path / "run/step_1.pt")
     kit.cut(kit.save_torch(tmp_path / "run/step_2.pt"))

@@ -30,6 +30,7 @@ def steps(report):
         "iter_{:07}/mp_rank_00/a.pt",
         "epoch=0-step={}-loss=0.5.ckpt",
         "model_step{}.safetensors",
+        "model-step{}.safetensors",
         "checkpoint_{}.pth.tar",
         "nested/checkpoints/step-{}/a.pt",
     ],
@@ -108,6 +109,15 @@ def test_a_file_that_only_the_step_before_has_is_a_warning(tmp_path):
     save_run(tmp_path)
     kit.save_torch(tmp_path / "step_90/optimizer.pt")
     assert kit.only_warning(tmp_path, "missing-shard").path.endswith("step_100/optimizer.pt")
+    (tmp_path / "step_100/model.safetensors").unlink()
+    kit.save_torch(tmp_path / "step_100/scheduler.pt", {"step": 100})
+    assert kit.rules(kit.check(tmp_path)) == ["missing-shard"] * 2
+
+
+def test_latest_good_does_not_guess_what_a_bare_number_means(tmp_path):
+    save_run(tmp_path, "model_{}.pt")
+    with pytest.raises(errors.InvalidArgumentError, match="cannot tell"):
+        kit.check(tmp_path, latest_good=True)
 
 
 def test_megatrons_tracker_names_the_step(tmp_path):

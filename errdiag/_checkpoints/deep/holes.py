@@ -89,12 +89,6 @@ def judge_zeros(file: Entry, runs: Iterable[ZeroRun], spans: list[Span]) -> Iter
             yield _fault(file, run, "error" if "error" in severities else "warning")
 
 
-def is_suspect(run: ZeroRun) -> bool:
-    """False for whole rows that ignore the pages, of which optimizer moments have millions."""
-    start, stop = _edges(run)
-    return run.first != run.last or start.meets(PAGE) or bool(start.column or stop.column)
-
-
 def _edges(run: ZeroRun) -> tuple[_Edge, _Edge]:
     return _Edge(run.start, run.first, -1), _Edge(run.stop, run.last, 1)
 

@@ -11,7 +11,6 @@ from itertools import groupby
 
 import numpy as np
 
-from errdiag._checkpoints.deep.holes import is_suspect
 from errdiag._checkpoints.deep.jobs import Job
 from errdiag._checkpoints.deep.values import Tally, count_non_finite
 from errdiag._checkpoints.deep.zeros import PAGE, SECTOR, ZeroRun, zero_runs
@@ -21,7 +20,7 @@ from errdiag._checkpoints.tensors import Span, Tensor
 
 Task = Sequence[Job]
 
-_RUNS_PER_SPAN = 16  # that are kept, in one task, of those that start off a page
+_RUNS_PER_SPAN = 16  # that one task keeps of those that start on a page, and of the others
 _ZIP_HEADER = 512  # comes before the data of a record, and is not in the length of its job
 _buffers = threading.local()
 
@@ -61,7 +60,7 @@ class Reading:
         self._reader = reader
         self._path = reader.file.path
         self._runs: list[ZeroRun] = []
-        self._kept: Counter[int] = Counter()
+        self._kept: Counter[tuple[int, bool]] = Counter()
 
     def blocks(self, offset: int, length: int) -> Iterator[memoryview]:
         for block in self._reader.blocks(offset, length):
@@ -119,11 +118,10 @@ class Reading:
     def _is_worth_keeping(self, run: ZeroRun) -> bool:
         if run.stop - run.start < SECTOR:
             return False
-        self._kept[run.first.offset] += 1
-        seen = self._kept[run.first.offset]
-        if seen <= 2:  # enough to show that the tensor is sparse
-            return True
-        return is_suspect(run) and (seen <= _RUNS_PER_SPAN or (run.start + 8) % PAGE <= 8)
+        # Optimizer moments have millions of runs, of which a few show the pattern as well.
+        kind = run.first.offset, (run.start + 8) % PAGE <= 16
+        self._kept[kind] += 1
+        return self._kept[kind] <= _RUNS_PER_SPAN or run.first is not run.last
 
 
 def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) -> Result:

@@ -15,7 +15,7 @@ from errdiag._checkpoints.formats import torch_zip
 from errdiag._checkpoints.formats.torch_tensors import as_view
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.pickles import fields_of
-from errdiag._checkpoints.runs import read_pointer
+from errdiag._checkpoints.runs import listing, read_pointer
 from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.tensors import Shape, Tensor, as_shape, is_count
 
@@ -38,6 +38,7 @@ class _Partition(NamedTuple):
     counts: list[int]  # of partitions, for each group
     lengths: list[int] | None  # of this rank's fp32 weights, for each group
     paddings: list[int]  # between the parameters of each group
+    fragments: dict[str, int]  # how many elements of each parameter it has, in stages 1 and 2
     is_stage_3: bool
     step: float | None
 
@@ -51,11 +52,9 @@ def check(folder: Entry, inspection: Inspection) -> None:
 
 def _check_latest(folder: Entry, inspection: Inspection) -> None:
     tag = read_pointer(latest := folder.find("latest"))
-    if not re.fullmatch(r"global_step\d+", tag or "") and not any(
-        any(map(_STATES.fullmatch, entry.children))
-        for entry in folder.children.values()
-        if re.fullmatch(r"global_step\d+", entry.name)
-    ):
+    tags = inspection.unclaimed(folder, ".*" if latest else r"global_step\d+")
+    has_a_tag = any(_STATES.fullmatch(name) for entry in tags for name in listing(entry))
+    if not has_a_tag and not re.fullmatch(r"global_step\d+", tag or ""):
         return
     inspection.formats["DeepSpeed"] = None
     if latest is None:
@@ -99,6 +98,7 @@ def _check_tag(folder: Entry, inspection: Inspection, files: list[Entry]) -> Non
             _check_steps(inspection, {p.file: p.step for p in mine}, "the optimizer step")
             if ranks == len(mine) and all(set(p.counts) == {ranks} for p in mine):
                 _check_lengths(folder, inspection, model, mine)
+                _check_fragments(inspection, model, mine)
 
 
 def _parts(file: Entry) -> tuple[str, int, int, str]:
@@ -172,6 +172,18 @@ def _check_lengths(
             inspection.fail("shard-mismatch", folder.path, text)
 
 
+def _check_fragments(inspection: Inspection, model: _Model, partitions: list[_Partition]) -> None:
+    """One rank's file under another's name has the right size, and the wrong parameters."""
+    left = {name: math.prod(shape) for group in model.groups for name, shape in group.items()}
+    for partition in partitions:
+        for name in sorted(partition.fragments.keys() & left.keys()):
+            left[name] -= partition.fragments[name]
+            if left[name] < 0:
+                text = f"holds a part of {name} that another rank's partition holds too"
+                inspection.fail("shard-mismatch", partition.file.path, text, name)
+                return
+
+
 def _model(file: Entry, data: Any) -> _Model:
     top = fields_of(data)
     stage = fields_of(fields_of(top.get("ds_config")).get("zero_optimization")).get("stage")
@@ -213,9 +225,14 @@ def _partition(file: Entry, data: Any, deep: bool) -> _Partition:
     step = next((fields["step"] for fields in map(fields_of, holders) if "step" in fields), None)
     if not is_count(step):
         step = _scalar(file, step) if deep else None
-    return _Partition(
-        file, counts, lengths if len(lengths) == len(flats) else None, paddings, is_stage_3, step
-    )
+    fragments = {
+        name: count
+        for group in _listed(top.get("param_slice_mappings"))
+        for name, address in fields_of(group).items()
+        if isinstance(name, str) and is_count(count := fields_of(address).get("numel"))
+    }
+    known_lengths = lengths if len(lengths) == len(flats) else None
+    return _Partition(file, counts, known_lengths, paddings, fragments, is_stage_3, step)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -12,7 +12,11 @@ from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.tensors import Tensor
 from errdiag._failure import Json, Severity
 
-WEIGHTS = r"((diffusion_)?(pytorch_|flax_)?|adapter_)model([-.].+)?\.(safetensors|bin|msgpack)"
+WEIGHTS = (
+    r"((diffusion_)?(pytorch_|flax_)?|adapter_)model"
+    r"([-.](?!.*(step|epoch|iter|ckpt|checkpoint)[-_=]?\d).+)?"  # a variant or a shard, not a step
+    r"\.(safetensors|bin|msgpack)"
+)
 _ANY_WEIGHTS = (
     r".+\.(safetensors|bin|msgpack|pt|pth|ckpt|h5|keras|onnx|gguf|npz|pkl|distcp|index\.json)"
 )
@@ -50,7 +54,7 @@ def check_has_weights(
         for name, entry in folder.children.items()
     ):
         expected = "adapter_model" if config.startswith("adapter") else "model"
-        text = f"is missing: there is a {config}, and no weights beside it"
+        text = f"is missing: {config} has no weights beside it"
         path = folder.below(f"{expected}.safetensors")
         inspection.fail("missing-shard", path, text, severity=severity)
 
