@@ -65,6 +65,9 @@ def scan(step, init, batches, /, **settings):
     runner = StepRunner(step, init, ModuleType("train"), config, watchdog)
     outcomes = [runner.run(index, batch) for index, batch in enumerate(batches)]
     assert watchdog.pauses == 0
+    assert not any(
+        c.startswith("Indices out of range in") and "Error" in c for c in runner.caveats()
+    )
     return Scanned(outcomes, runner.caveats(), watchdog)
 
 

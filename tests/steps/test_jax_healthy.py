@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.dynamic_scale import DynamicScale
 from steps.jax_training import as_written, training
 from steps.stepping import batches, scan
 
@@ -43,17 +44,20 @@ def test_gradients_that_the_optimizer_cleans():
     scan(*training(loss, tx), batches(y=0)).assert_healthy()
 
 
-def test_the_norm_of_a_skipped_gradient():
-    tx = optax.apply_if_finite(optax.sgd(0.1), 5)
+def test_the_norm_of_a_gradient_that_loss_scaling_skips():
+    def loss(w, x):
+        return ((x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32) ** 2).mean()
 
     @jax.jit
     def step(state, batch):
-        weights, optimizer = state
-        loss, grads = jax.value_and_grad(lambda w: jnp.sqrt(batch["y"] * w).sum())(weights)
-        update, optimizer = tx.update(grads, optimizer)
-        return (weights + update, optimizer), {"loss": loss, "grad_norm": jnp.abs(grads)}
+        weights, scale = state
+        scale, finite, value, grads = scale.value_and_grad(loss)(weights, batch["x"])
+        weights = jnp.where(finite, weights - 0.01 * grads, weights)
+        return (weights, scale), {"loss": value, "grad_norm": jnp.linalg.norm(grads)}
 
-    scan(step, lambda: (jnp.array(9.0), tx.init(jnp.array(9.0))), batches(y=0)).assert_healthy()
+    scanned = scan(step, lambda: (jnp.ones(3), DynamicScale()), batches(8))
+    scanned.assert_healthy()
+    assert scanned.losses[-1] < scanned.losses[0]
 
 
 def test_a_best_loss_that_is_reported_and_set_back_to_infinity():
@@ -73,7 +77,9 @@ def test_masked_logits_among_the_metrics():
         logits = b["x"] * w + jnp.where(b["ids"][:, None] == jnp.arange(3), -jnp.inf, 0)
         return jax.nn.logsumexp(logits), {"logits": logits}
 
-    scan(*training(loss, has_aux=True), batches()).assert_healthy()
+    scanned = scan(*training(loss, has_aux=True), batches())
+    scanned.assert_healthy()
+    assert scanned.caveats == ["Infinities in logits: the step puts constant ones there."]
 
 
 def test_a_history_that_starts_as_nan():

@@ -14,8 +14,6 @@ from errdiag._scan.steps.provenance import Origin
 Role = Literal["loss", "state", "metric"]
 Key = tuple[Role, str]
 
-# torch's GradScaler, Flax's DynamicScale, jmp and hand-written ones; optax.apply_if_finite.
-_OVERFLOW_GUARDS = ("scale", "notfinite_count")
 _BACKOFF = 0.9  # a scale that is learned shrinks more slowly
 _ABOUT_GRADIENTS = re.compile(r"grad|norm|scaled", re.I)
 
@@ -49,17 +47,17 @@ class Judge:
         self._exempt = exempt
         self._deliberate: set[Key] = set()
         self._counts: dict[Key, NonFinite] = {}
-        self._guards: dict[Key, float] = {}
-        self._last_counts, self._last_guards = self._counts, self._guards
+        self._scales: dict[Key, float] = {}
+        self._last_counts, self._last_scales = self._counts, self._scales
         self.spoiled(by_key(None, (), state))
         self.accept()
 
     def spoiled(self, results: dict[Key, object]) -> list[Spoiled]:
         self._counts = dict(zip(results, count_non_finite(list(results.values())), strict=True))
-        self._guards = {
+        self._scales = {
             key: to_float(value)
             for key, value in results.items()
-            if key[1].endswith(_OVERFLOW_GUARDS) and size_of(value) == 1
+            if key[1].endswith("scale") and size_of(value) == 1
         }
         found = [
             Spoiled(*key, count)
@@ -70,7 +68,7 @@ class Judge:
 
     def accept(self) -> None:
         """The results that were last judged are the new measure of what is old."""
-        self._last_counts, self._last_guards = self._counts, self._guards
+        self._last_counts, self._last_scales = self._counts, self._scales
 
     def excuse(self, spoiled: Spoiled, origin: Origin) -> bool:
         """Whether the step only handed on a constant infinity, or what its state already held."""
@@ -83,6 +81,11 @@ class Judge:
         self._deliberate.add(spoiled.key)
         return True
 
+    def caveats(self) -> list[str]:
+        paths = sorted(path for _, path in self._deliberate)
+        listed = ", ".join(paths[:5]) + ", ..." * (len(paths) > 5)
+        return [f"Infinities in {listed}: the step puts constant ones there."] if paths else []
+
     def _is_new(self, key: Key, count: NonFinite) -> bool:
         if key in self._deliberate:
             count = count._replace(infinities=0)
@@ -91,12 +94,10 @@ class Judge:
 
     def _is_a_skipped_update(self, found: list[Spoiled]) -> bool:
         """Loss scaling overflows by design, and the reported norm of the gradient with it."""
-        return any(map(self._has_tripped, self._guards)) and all(
+        return any(map(self._has_backed_off, self._scales)) and all(
             one.role == "metric" and _ABOUT_GRADIENTS.search(one.path) for one in found
         )
 
-    def _has_tripped(self, guard: Key) -> bool:
-        now, before = self._guards[guard], self._last_guards.get(guard)
-        if before is None:  # GradScaler makes its scale in the first step
-            return True
-        return now > before if guard[1].endswith("count") else 0 < now <= before * _BACKOFF
+    def _has_backed_off(self, scale: Key) -> bool:
+        before = self._last_scales.get(scale)  # GradScaler makes its scale in the first step
+        return before is None or 0 < self._scales[scale] <= before * _BACKOFF

@@ -11,7 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from errdiag._capture import message_of
-from errdiag._scan.steps.arrays import count_non_finite, is_inexact, kind_of, to_host, widened
+from errdiag._scan.steps.arrays import (
+    count_non_finite,
+    is_inexact,
+    kind_of,
+    size_of,
+    to_host,
+    widened,
+)
 from errdiag._scan.steps.inputs import Inputs
 from errdiag._scan.steps.judge import Key
 from errdiag._scan.steps.numpy_events import NumPyEvents
@@ -175,7 +182,7 @@ def spoiled_variables(error: BaseException, *, only_the_loss: bool = False) -> l
         if is_user_file(frame.f_code.co_filename)
         for name, value in frame.f_locals.items()
         for leaf in leaves_of(value, name)
-        if is_named_loss(leaf.path) or not only_the_loss
+        if not only_the_loss or (is_named_loss(leaf.path) and size_of(leaf.value) == 1)
     ]
     values = [leaf.value for leaf in sorted(leaves, key=lambda leaf: not is_named_loss(leaf.path))]
     return [value for value, n in zip(values, count_non_finite(values), strict=True) if any(n)]

@@ -58,7 +58,11 @@ def split_result(result: Any, old_state: Any) -> tuple[Any, Any]:
             hint=_FORMS,
         )
     state, metrics = result
-    if _outline(state) != _outline(old_state) and old_state is not None:
+    if (
+        _outline(state) != _outline(old_state)
+        and old_state is not None
+        and _outline(old_state) != ()
+    ):
         if _outline(metrics) == _outline(old_state):
             raise ConfigError(
                 "the step returned its state second", hint="Return (state, loss or metrics)."

@@ -86,6 +86,7 @@ class StepRunner:
             *self._caveats.values(),
             *self._investigator.caveats.values(),
             *self._timeline.caveats,
+            *self._judge.caveats(),
         ]
 
     def _attempt(self, batch: object, outcome: StepOutcome) -> dict[Key, object] | None:
