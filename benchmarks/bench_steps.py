@@ -6,7 +6,9 @@ Run as a script, it measures the replay instead: the table of docs/train-steps.m
 from __future__ import annotations
 
 import json
+import os
 import shutil
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -51,7 +53,7 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
 def replay_cost() -> Iterator[str]:
     """Each row differs from the one before it by one more step with a NaN in its gradient."""
     line = next(n for n, text in enumerate(MODEL.read_text().splitlines(), 1) if "slope" in text)
-    yield "| Steps with a NaN, of 8 | Whole scan | Peak memory |\n|---|---|---|"
+    yield "| Steps with a NaN, of 8 | CPU time of the scan | Peak memory |\n|---|---|---|"
     for bad in ([], [3], [3, 6]):
 
         def is_right(run: Run, bad: list[int] = bad) -> bool:
@@ -61,10 +63,18 @@ def replay_cost() -> Iterator[str]:
         with tempfile.TemporaryDirectory() as name:
             size = {"vocabulary": 8000, "width": 256, "layers": 4, "batch": 8, "length": 128}
             lay_out(Path(name), **size, steps=8, bad_steps=bad)
-            runs = [Job("the scan", SCAN, is_right).run(Path(name)) for _ in range(3)]
-        seconds = sorted(run.seconds for run in runs)[1]
-        peak = sorted(run.peak_bytes for run in runs)[1]
+            runs = [cost_of(Job("the scan", SCAN, is_right), Path(name)) for _ in range(3)]
+        seconds, peak = map(statistics.median, zip(*runs, strict=True))
         yield f"| {len(bad)} | {seconds:.1f} s | {peak / 1e6:,.0f} MB |"
+
+
+def cost_of(job: Job, folder: Path) -> tuple[float, int]:
+    """The CPU time of all its processes, which other work disturbs less, and the peak memory."""
+    before = os.times()
+    peak = job.run(folder).peak_bytes
+    after = os.times()
+    user = after.children_user - before.children_user
+    return user + after.children_system - before.children_system, peak
 
 
 if __name__ == "__main__":
