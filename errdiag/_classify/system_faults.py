@@ -18,7 +18,7 @@ _WAITED = "This rank waited for another. Look for the rank that never reached th
 _WORKER = "Run errdiag scan on the dataset: it names the sample that kills the worker."
 
 _HARDWARE = (
-    # cudaGetErrorString, and NVIDIA's Xid table for the kernel log
+    # cudaGetErrorString, nvidia-smi, and NVIDIA's Xid table for the kernel log
     Signature(
         "ecc",
         "hardware",
@@ -36,7 +36,12 @@ _HARDWARE = (
         standalone=True,
     ),
     Signature(
-        "gpu-lost", "hardware", ("fallen off the bus",), _BAD_GPU, pattern=r"\bgpu", standalone=True
+        "gpu-lost",
+        "hardware",
+        ("fallen off the bus", "gpu is lost.  reboot"),
+        _BAD_GPU,
+        pattern=r"\bgpu",
+        standalone=True,
     ),
     Signature("nvlink", "hardware", ("uncorrectable nvlink error",), _BAD_GPU, standalone=True),
 )
@@ -61,7 +66,8 @@ _MEMORY = (
         r"|resource_exhausted.{0,200}(?:memory|alloc|\boom\b|reserve)",
         standalone=True,
     ),
-    # Slurm's cgroup plugins, Linux's oom_kill.c, Kubernetes' container status, Ray's monitor
+    # Slurm's cgroup plugins, Linux's oom_kill.c, Kubernetes' container status, Ray's monitor,
+    # LSF's termination reasons
     Signature(
         "memory-kill",
         "out_of_memory",
@@ -73,6 +79,7 @@ _MEMORY = (
             "oomkilled",
             "node running low on memory",
             "low on resource: memory",
+            "term_memlimit: job killed",
         ),
         f"The job went past the host's memory limit and was killed. {_HOST_MEMORY}",
         pattern=r"^(?!.*(?:oomkilled\W+false|\b(?:0|no) oom))",
@@ -116,8 +123,8 @@ _DEVICE = (
             "unspecified launch failure",
             "error: misaligned address",
         ),
-        "A kernel failed. CUDA_LAUNCH_BLOCKING=1 gives the exact line. If it is always the same "
-        "GPU, look for an Xid in that node's dmesg.",
+        "A kernel failed. If it is always on the same GPU, look for an Xid in that node's dmesg. "
+        "Run with CUDA_LAUNCH_BLOCKING=1 to get the exact line.",
         standalone=True,
     ),
     Signature(
@@ -168,7 +175,8 @@ _HELPERS = (
         "helper-died",
         "process",
         ("pin memory thread exited", "brokenprocesspool", "died unexpectedly"),
-        "A helper thread or process died. Its own output, if it left any, says why.",
+        "A helper thread or process died. Read its own output, or, if it left none, look for an "
+        "oom-kill in its node's dmesg.",
         pattern=r"pin memory|brokenprocesspool|the (?:actor|worker) died",
         role="symptom",
     ),
@@ -191,7 +199,7 @@ _COLLECTIVES = (
         "runtime",
         ("mismatch between collectives", "op.preamble.length <= op.nbytes"),
         "The ranks called different collectives, or with different shapes. Look for a branch "
-        "that only some of them take.",
+        "that only some ranks take.",
         standalone=True,
     ),
     Signature(
@@ -205,7 +213,7 @@ _COLLECTIVES = (
         "port-in-use",
         "network",
         ("the server socket has failed to listen",),
-        "Another process holds the port. End it, or choose another --master-port.",
+        "Another process holds the port. End that process, or choose another --master-port.",
     ),
     # c10d's ProcessGroupNCCL.cpp, ProcessGroupGloo.cpp and stores; gloo; XLA's coordination service
     Signature(
@@ -234,6 +242,7 @@ _COLLECTIVES = (
             "client socket has timed out",
             "rendezvoustimeout",
             "getkeyvalue() timed out",
+            "got error: wait timeout",
         ),
         "Not every rank joined in time. Check that all were started, and that they can reach "
         "MASTER_ADDR.",
@@ -279,6 +288,7 @@ _COLLECTIVES = (
             "rendezvousclosed",
             "coordinationservice",
             "ncclsystemerror",
+            "via c10d key-value store",
         ),
         _PEER,
         pattern=r"(?s)^(?!.*ncclsystem)|connection (?:reset|refused|closed)|broken pipe",
@@ -295,22 +305,22 @@ _COLLECTIVES = (
 )
 
 _SCHEDULERS = (
-    # Slurm's slurmstepd/req.c, the kubelet's eviction manager, XLA's preemption notifier
+    # Slurm's slurmstepd/req.c, the kubelet's eviction manager, XLA's preemption notifier; PBS; LSF
     Signature(
         "node-failure",
         "hardware",
         ("due to node failure", "uncorrectable memory error at", "srun: error: node failure"),
-        "A node of the job went down. Exclude it, and resume from the last checkpoint.",
+        "A node of the job went down. Exclude that node, and resume from the last checkpoint.",
         role="stop",
         standalone=True,
     ),
     Signature(
         "time-limit",
         "timer",
-        ("due to time limit",),
+        ("due to time limit", "pbs: job killed: walltime", "term_runlimit: job killed"),
         "Ask for more time, and resume from the newest good checkpoint; errdiag check-ckpt on "
         "the run folder names it.",
-        pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*",
+        pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*|: job killed",
         role="stop",
         standalone=True,
     ),

@@ -24,11 +24,23 @@ _SCAN_ANY = "errdiag scan DATASET.py"
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
 _LOADS_DATA = re.compile(r"torch/utils/data/|/grain/|/webdataset/|/datasets/")
 
+_OUTLIVED = "The job went on after this. Check whether it needed what this line was doing."
+_OUTSIDE_DATASETS = {
+    "FileNotFoundError": "Check the path, and that the file exists on every node.",
+    "KeyError": "The key is absent. Look for a renamed setting, column or label.",
+    "ZeroDivisionError": "Find why the divisor is zero.",
+    "TypeError": "Look for a wrong argument, or for a value that is None.",
+    "AttributeError": "Look for a value that is None, or for a name that a library has changed.",
+    "ValueError": "A value is not what this line expects. Find where that value came from.",
+}
+
 
 def next_command(failure: Failure, frames: Sequence[Location]) -> str | None:
     """`frames` is the whole stack. Capitals stand for what the log does not tell."""
     diagnosis = diagnose(failure.exception_type or "", failure.message)
     if diagnosis.category in ("out_of_memory", "hardware", "network", "timer", "syntax"):
+        return None
+    if diagnosis.kind == "worker-killed":
         return None
     in_dataset = [
         frame
@@ -49,6 +61,23 @@ def next_command(failure: Failure, frames: Sequence[Location]) -> str | None:
     if is_bad_data or any(_LOADS_DATA.search(frame.file) for frame in frames):
         return _SCAN_ANY
     return None
+
+
+def general_hint(failure: Failure, command: str | None, *, was_outlived: bool) -> str | None:
+    """A hint in place of the exception type's own, which takes the code to be reading a sample."""
+    is_in_dataset = (
+        command is not None
+        and command.startswith("errdiag scan ")
+        and (command != _SCAN_ANY or failure.exception_type not in _OUTSIDE_DATASETS)
+    )
+    if failure.rule != "exception" or failure.hint or is_in_dataset:
+        return None
+    diagnosis = diagnose(failure.exception_type or "", failure.message)
+    if diagnosis.kind and not diagnosis.kind.startswith("errno"):
+        return None  # the message is a known one
+    if was_outlived and diagnosis.category != "out_of_memory":
+        return _OUTLIVED
+    return _OUTSIDE_DATASETS.get(failure.exception_type or "")
 
 
 def as_advice(command: str) -> str:

@@ -9,6 +9,7 @@ from errdiag._grouping import group_key
 from errdiag._logs.fate import Fate
 from errdiag._logs.folding import fold
 from errdiag._logs.incident import Gravity
+from errdiag._logs.lines import Speaker
 from errdiag._logs.log import Log
 from errdiag._logs.record import ECHOES, Record, records_of
 from errdiag._logs.silence import Roll, silent_culprit
@@ -50,6 +51,8 @@ def judge(logs: Sequence[Log]) -> Verdict:
     root, rivals = _earliest(suspects)
     root = _loss_or(root, fatal)
     if root:
+        if root.category == "hardware" and root.role == "fault" and not root.ranks:
+            root.ranks = _on_the_bad_gpu(root, fatal, logs)
         _qualify(root, roll)
         fatal = [root, *_beside(root, fatal)]
     return Verdict(fatal + outlived, root, [] if root else rivals, roll)
@@ -106,6 +109,8 @@ def _suspects(
     stops = [record for record in fatal if record.role == "stop"]
     early = [r for r in fatal if not r.is_loss and not any(stop.precedes(r) for stop in stops)]
     own = [r for r in early if r.role in ("fault", "exit") and not r.is_side_issue]
+    remarks = {record for record in own if record.is_remark and victims and not record.ranks}
+    own = [record for record in own if record not in remarks]
     telling = [r for r in own if r.role == "fault" or r.kind not in _COMMON_ENDINGS]
     symptoms = [r for r in early if r.role == "symptom" and not (victims and r.kind == "SIGABRT")]
     links = [record for record in early if record.role == "suspect"]
@@ -125,6 +130,7 @@ def _suspects(
     yield own
     culprit = silent_culprit(logs, victims, roll)
     yield [culprit] if culprit else []
+    yield [record for record in early if record in remarks and not has_hung]
     yield [record for record in fatal if record.is_side_issue]
     yield symptoms
     yield [] if has_hung else stops
@@ -165,6 +171,15 @@ def _loss_or(root: Record | None, fatal: list[Record]) -> Record | None:
     return loss if has_stayed and root.category not in _BLIND_TO_VALUES else root
 
 
+def _on_the_bad_gpu(root: Record, fatal: list[Record], logs: Sequence[Log]) -> set[int]:
+    """The kernel's log names at most a pid. Failing that, the rank whose kernel failed, if one."""
+    pid = root.incident.who.pid
+    by_pid = {log.roster.rank_of(Speaker(pid=pid)) for log in logs} if pid else set()
+    by_fault = {rank for r in fatal if r.kind == "device-fault" for rank in r.ranks}
+    ranks = {rank for rank in by_pid if rank is not None} or by_fault
+    return ranks if len(ranks) == 1 else set()
+
+
 def _qualify(root: Record, roll: Roll) -> None:
     is_the_job_s = root.role == "stop" or root.is_loss
     if not root.ranks and not is_the_job_s and roll.victims and len(roll.silent) == 1:
@@ -185,6 +200,8 @@ def _beside(root: Record, fatal: list[Record]) -> Iterator[Record]:
     for record in fatal:
         if record is root or (record.kind == "SIGABRT" and not record.ranks):
             continue
+        if record.kind == "cancelled" and "*** STEP" in record.failure.message:
+            continue  # srun ends the step when one of its tasks has failed
         is_caught = is_settled and record.fate is Fate.OPEN and record.role == "fault"
         if is_caught and record.failure.rule == "logged-error":
             continue

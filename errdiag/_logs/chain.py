@@ -15,7 +15,7 @@ _MOST_BLOCKS = 64
 #: Exceptions whose message is the traceback of another process or thread.
 _WRAPPER = re.compile(
     r"ProcessRaisedException|RayTaskError|WorkerGroupError|CheckpointException"
-    r"|: Caught \w+ in |failed due to worker errors"
+    r"|: Caught \w+ in |failed due to worker errors|Callback error"
 )
 _ZEROED_DIGITS = str.maketrans("123456789", "000000000")
 

@@ -46,6 +46,8 @@ def fate_of(incident: Incident, vitals: Vitals, roster: Roster) -> Fate:
         return Fate.DIED
     if incident.logged and not incident.flushes_late and own_beats >= 1:
         return Fate.SURVIVED if own_beats >= CONVINCING_BEATS else Fate.PRESUMED
+    if then.beats and not vitals.carried_on_past(line.number):
+        return Fate.DIED  # the script went on to its next command
     if has_finished and own_beats >= 1:
         return Fate.PRESUMED
     if own_beats >= CONVINCING_BEATS and not _may_be_older_output(incident):

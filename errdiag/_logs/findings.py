@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from errdiag._grouping import group_key, rank_findings, to_finding
-from errdiag._logs.advice import as_advice
+from errdiag._logs.advice import as_advice, general_hint
 from errdiag._logs.blame import Verdict
 from errdiag._logs.fate import Fate
 from errdiag._logs.record import ECHOES, Record
@@ -37,6 +37,7 @@ def _finding(records: list[Record], root: Record | None) -> Finding:
     if finding.hint == RULES["exception"].hint:
         finding.hint = _FIX_THE_LINE
     command = first.incident.next_command
+    finding.hint = general_hint(failure, command, was_outlived=not first.is_fatal) or finding.hint
     if command and first.is_fatal and first.role not in ECHOES and "errdiag " not in finding.hint:
         advice = as_advice(command)
         finding.hint += f" {advice[0].upper()}{advice[1:]}."

@@ -91,6 +91,8 @@ def _point_of(story: list[Record]) -> list[Record]:
 def _own_faults(story: list[Record], echo: Record | None) -> list[Record]:
     """The likeliest first. Marks the exceptions that the process got past."""
     faults = [r for r in story if r.role in ("fault", "suspect") and not r.is_mild]
+    if not all(record.is_remark or record.is_mild for record in story):
+        faults = [record for record in faults if not record.is_remark]
     last = story[-1]
     if _is_one_process(last) and last.role != "symptom" and last.failure.rule != "logged-error":
         for record in faults:

@@ -15,6 +15,7 @@ from errdiag._report import Finding
 from errdiag._text import counted, one_line
 
 _MESSAGE_CHARACTERS = 90
+_REFERS_BACK = re.compile(r"(?!if )\w+ (?:it|them)\b")
 _STOPS = {
     "time-limit": "The job reached its time limit",
     "preempted": "The job was preempted",
@@ -40,7 +41,8 @@ def headline(verdict: Verdict, findings: list[Finding]) -> str:
 
 
 def _what_happened(root: Record, finding: Finding) -> str:
-    message = one_line(finding.message.partition("\n")[0]).rstrip(".")
+    detail = finding.message.partition("\nLast error:\n")[2]  # NCCL's first line says little
+    message = one_line((detail or finding.message).partition("\n")[0]).rstrip(".")
     if len(message) > _MESSAGE_CHARACTERS:
         message = message[:_MESSAGE_CHARACTERS].rsplit(" ", 1)[0].rstrip(".,:") + " ..."
     where = f" at {finding.locations[0]}" if finding.locations else ""
@@ -64,8 +66,11 @@ def _next_step(root: Record, finding: Finding) -> str:
     """A hint ends with what to do."""
     if command := root.incident.next_command:
         return as_advice(command)
-    last_sentence = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint)[-1].rstrip(".")
-    return _uncapitalised(last_sentence.partition("; ")[0])
+    *earlier, last = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint.rstrip("."))
+    step = _uncapitalised(last.partition("; ")[0])
+    if earlier and _REFERS_BACK.match(step):
+        return f"{_uncapitalised(earlier[-1])}: {step}"
+    return step
 
 
 def _why_none(roll: Roll) -> str:

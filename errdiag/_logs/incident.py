@@ -20,6 +20,15 @@ _LAUNCHER_SCRIPT = re.compile(r"/bin/[\w-]+$")
 _SHRUG = re.compile(
     r"(?i)\b(?:retry|try(?:ing)? again|continuing|skipping|ignor|falling back|reducing|non-fatal)"
 )
+_DESPAIR = re.compile(
+    r"(?i)giving up|gave up|\baborting\b|\bexiting\b|\bnot (?:retry|continu)|no more retr"
+    r"|retr\w+ (?:limit|budget)|retr\w+ exhausted|(?:cannot|can't|unable to) continue"
+)
+#: Text that only speaks of a failure: advice, a setting, or what a model was asked or answered.
+_HEARSAY = re.compile(
+    r"(?i)\bif (?:you|we|it)\b|\bwhen (?:we|you)\b|\bin case\b|\bon_\w+=|\bhandler for\b"
+    r"|\b(?:prompt|generated|completion|question|answer|tip)s?['\"]?:"
+)
 #: A rank that a message names as its own, as in `[Rank 3]` or `rank=3`.
 _OWN_RANK = re.compile(
     r"(?i)(?<![a-z_])(?<!local )(?<!from )(?<!lora )(?<!node )rank[ =:_]?(\d{1,6})\b"
@@ -85,7 +94,17 @@ def with_named_rank(speaker: Speaker, text: str) -> Speaker:
 
 def is_shrug(text: str) -> bool:
     """Whether the program says that it will carry on."""
-    return _SHRUG.search(text, 0, 400) is not None
+    return _SHRUG.search(text, 0, 400) is not None and not is_despair(text)
+
+
+def is_despair(text: str) -> bool:
+    """Whether the program says that it stops here."""
+    return _DESPAIR.search(text, 0, 400) is not None
+
+
+def is_hearsay(lead: str) -> bool:
+    """Whether `lead` shows that the failure named after it did not happen."""
+    return _HEARSAY.search(lead, 0, 400) is not None
 
 
 def user_locations(stack: Iterable[Location], depth: int) -> tuple[Location, ...]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from errdiag._classify.system_faults import SIGNALS, SIGNATURES
 from errdiag._failure import Failure
-from errdiag._logs.incident import Gravity, Incident, quoted
+from errdiag._logs.incident import Gravity, Incident, is_hearsay, is_shrug, quoted
 from errdiag._logs.lines import NOBODY, Line, Speaker
 from errdiag._logs.roster import MOST_RANKS, Roster
 from errdiag._logs.vitals import Vitals
@@ -20,7 +20,6 @@ PHRASES = (
     " death signal, ",
     "(first observed failure)",
     "exits with return code",
-    "exited with exit code",
     "srun: terminating",
     "srun: job step aborted",
     "noticed that process rank",
@@ -28,7 +27,9 @@ PHRASES = (
     "illegal instruction",
     "floating point exception",
     "killed         ",
-    "terminated with exit code",
+    " with exit code ",
+    "  process name: [[",
+    "child process with pid",
     "received sigterm",
     "received signal",
     "caught signal 1",
@@ -66,8 +67,12 @@ _SUMMARY_FIELD = re.compile(
     r"|exitcode\s+: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
 )
 _DEEPSPEED_EXIT = re.compile(r"exits with return code = (-?\d{1,3})")
+_LIGHTNING_EXIT = re.compile(
+    r"\[rank: (\d{1,6})\] child process with pid \d+ terminated with code (-?\d{1,3})"
+)
 _SRUN_EXIT = re.compile(r"srun: error: (\S+): tasks? ([\d,-]{1,2000}): (.+)")
 _MPIRUN_EXIT = re.compile(r"noticed that process rank (\d{1,6}) with pid .* on signal (\d{1,2})")
+_MPIRUN_FIELD = re.compile(r" +(?:process name: \[\[\d+,\d+\],(\d{1,6})\]|exit code: +(\d{1,3}))$")
 _SHELL_EXIT = re.compile(
     rf"^(?:\S+: (?:line )?\d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)?({_WORDS})(?:: \d+)?"
     r"(?: +\(core dumped\).*| {2,}\S.*|\s*)$"
@@ -80,6 +85,12 @@ _HANDLER = re.compile(
 _WRAPPER_EXIT = re.compile(
     r"(?:command terminated|process completed|container exited) with (?:exit )?code (\d{1,3})"
 )
+#: A script's or a job runner's remark, which may be about some lesser command.
+_MENTIONED_EXIT = re.compile(
+    r"(?:command|process|job|training|script) (?:terminated|exited|finished|failed|ended) "
+    r"with (?:exit|return) (?:code|status):? (-?\d{1,3})\b"
+)
+_SIDECAR = re.compile(r"  (?:tensorboard|nvidia-smi|dcgmi|sleep|tail|watch)\b")
 _UNEXPLAINED = (
     "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
     "error in another file."
@@ -134,6 +145,7 @@ class Launchers:
         self._agents: set[tuple[object, str | None]] = set()  # that have seen a failure
         self._entries: dict[Speaker, SummaryEntry] = {}
         self._step_is_ending = self._has_lost_task = False
+        self._mpi_task: int | None = None  # whose exit code mpirun's next line gives
 
     def retold_rank(self, speaker: Speaker) -> Speaker | None:
         """The process of which a traceback in torchrun's summary would be."""
@@ -145,7 +157,15 @@ class Launchers:
 
     def read(self, line: Line, lowered: str) -> list[Incident] | None:
         """The incidents of `line`, or None if no launcher wrote it."""
-        for read in (self._torchrun, self._summary, self._deepspeed, self._srun, self._others):
+        for read in (
+            self._torchrun,
+            self._summary,
+            self._deepspeed,
+            self._lightning,
+            self._srun,
+            self._mpirun,
+            self._others,
+        ):
             if (incidents := read(line, lowered)) is not None:
                 return incidents
         return None
@@ -226,6 +246,15 @@ class Launchers:
         # The command shown is always the last rank's, whichever of them failed.
         return [exit_incident(int(match[1]), line.speaker, line)] if int(match[1]) else []
 
+    def _lightning(self, line: Line, lowered: str) -> list[Incident] | None:
+        if "child process" not in lowered or not (match := _LIGHTNING_EXIT.search(lowered)):
+            return None
+        self._roster.has_launcher = True
+        self._vitals.tear_down(line)
+        incident = exit_incident(int(match[2]), line.speaker._replace(rank=int(match[1])), line)
+        incident.first_seen = True
+        return [incident]
+
     def _srun(self, line: Line, lowered: str) -> list[Incident] | None:
         if "srun: " not in lowered:
             return None
@@ -251,16 +280,33 @@ class Launchers:
         self._has_lost_task |= code != -15
         return incidents
 
-    def _others(self, line: Line, lowered: str) -> list[Incident] | None:
+    def _mpirun(self, line: Line, lowered: str) -> list[Incident] | None:
         if "noticed that" in lowered and (match := _MPIRUN_EXIT.search(lowered)):
             self._vitals.tear_down(line)
             return [exit_incident(-int(match[2]), Speaker(task=int(match[1])), line)]
+        if not lowered.startswith("  ") or not (match := _MPIRUN_FIELD.match(lowered)):
+            return None
+        task, self._mpi_task = self._mpi_task, int(match[1]) if match[1] else None
+        if task is None or not match[2]:
+            return []
+        self._vitals.tear_down(line)
+        return [exit_incident(int(match[2]), Speaker(task=task), line)]
+
+    def _others(self, line: Line, lowered: str) -> list[Incident] | None:
         if "sig" in lowered and (match := _HANDLER.search(lowered)):
+            if is_hearsay(lowered[: match.start()]):
+                return None
             return self._handled_signal(line, match[1] or match[2] or match[3])
         if match := _SHELL_EXIT.match(lowered):
+            if _SIDECAR.search(lowered) or (match[1] == "terminated" and self._vitals.finished):
+                return []  # the script clears up what it started in the background
             return [exit_incident(-SIGNAL_NUMBERS[match[1]], line.speaker, line)]
         if " code " in lowered and (match := _WRAPPER_EXIT.search(lowered)) and int(match[1]):
             return [exit_incident(int(match[1]), line.speaker, line)]
+        if " with " in lowered and (match := _MENTIONED_EXIT.search(lowered)) and int(match[1]):
+            incident = exit_incident(int(match[1]), line.speaker, line)
+            incident.gravity = Gravity.REPORTED
+            return None if line.level == "W" or is_shrug(lowered) else [incident]
         return None
 
     def _handled_signal(self, line: Line, name: str) -> list[Incident]:

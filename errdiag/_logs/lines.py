@@ -23,9 +23,12 @@ _PREFIX = re.compile(
       \[rank(?P<rank>\d{1,6})\]:[ ]?                                     # torch
     | \[[a-z_]{1,30}(?P<local_rank>\d{1,4})\]:                           # torchrun --tee
     | [ ]{0,5}(?P<task>\d{1,6}):(?:[ ]|$)                                # srun --label
-    | \[\d{1,9},(?P<mpi>\d{1,6})\][ ]?<std(?:out|err)>:                  # mpirun --tag-output
+    | \[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,60})?\]        # mpirun --tag-output
+      [ ]?<std(?:out|err)>:
     | (?P<stamp>\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d))         # kubectl --timestamps
       (?:[ ]std(?:out|err)[ ][FP])?(?:[ \t]|$)
+    | (?=.{8,42}\[rank\d)                                                # ts, and the like
+      (?P<clock>\[?[\w ./-]{0,16}\d\d:\d\d:\d\d[\w.,+:]{0,16}\]?):?[ \t](?=\[rank\d)
     | \((?:[\w.<>]{1,80}[ ])?pid=(?P<pid>\d{1,9})                        # Ray
       (?:,[ ]ip=(?P<ip>[\w.:]{1,45}))?\)[ ]?
     | \[(?P<pod>pod/[\w.-]{1,253}/[\w.-]{1,63})\][ ]?                    # kubectl --prefix
@@ -111,6 +114,8 @@ def _split(outer: Line, nesting: int) -> Iterator[Line]:
     for piece in text.split("\r"):
         # A rank's first words may follow a progress bar that another left unfinished.
         glued = _RANK_PREFIX.search(piece, 1) if "[rank" in piece else None
+        if glued and (lead := _PREFIX.match(piece)) and lead["clock"]:
+            glued = None
         for part in (piece[: glued.start()], piece[glued.start() :]) if glued else (piece,):
             prefixes = _PREFIX.match(part) and _strip_prefixes(part, speaker)
             if prefixes:
@@ -130,6 +135,8 @@ def _strip_prefixes(text: str, speaker: Speaker) -> tuple[str, Speaker, str]:
         position = match.end()
         if match["stamp"]:
             stamp = match["stamp"]
+        elif match["clock"]:
+            stamp = match["clock"] if _TIME.search(match["clock"]) else stamp
         else:
             speaker = _with_prefix(speaker, match[0])
     return text[position:], speaker, stamp

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from errdiag._logs import dumps, launchers, messages, roster, tracebacks, vitals
 from errdiag._logs.accusations import Accusations
 from errdiag._logs.chain import Chain
+from errdiag._logs.columns import Columns
 from errdiag._logs.fate import Fate, fate_of
 from errdiag._logs.incident import Gravity, Incident, Pulse
 from errdiag._logs.lines import Line, Speaker, parse_line
@@ -33,6 +34,7 @@ class Log:
         self.roster = names
         self.vitals = vitals.Vitals()
         self.losses = Losses()
+        self.columns = Columns()
         self.accusations = Accusations()
         self._depth = depth
         self._launchers = launchers.Launchers(names, self.vitals)
@@ -97,6 +99,7 @@ class Log:
                 self._last_reporter = reported.who
             self._add_now(reported)
         else:
+            lowered = self.columns.labelled(lowered) or lowered
             self.vitals.read(line, lowered)
         if self.losses.read(line, lowered) or ") world_rank=" in lowered:  # Ray's table goes on
             self._aftermath = _AFTERMATH_LINES

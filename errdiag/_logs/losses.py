@@ -25,11 +25,12 @@ _VALUE = re.compile(
 _BAD_VALUE = re.compile(  # the look-arounds only save time
     rf"loss(?![ =:] ?\d)(?<!best.loss)[\w/.]{{0,24}}{_BETWEEN}{_NON_FINITE}".encode()
 )
+_BAD_CELL = re.compile(rb"nan\b|inf\b")
 _QUALIFIER = re.compile(r"(?:(?:[a-z]{1,12} ){0,2}[\w/.-]{0,40})$")
 # A record to beat or a setting starts out infinite by design.
 _NO_MEASUREMENT = re.compile(
     r"(?<![a-z])(?:best|min|max|lowest|prev|previous|initial|init|target|threshold|limit|scale"
-    r"|scaler|clip|cap|if|when|on|whether|no|last|finite|good)(?![a-z])"
+    r"|scaler|clip|cap|if|when|on|whether|no|finite|good)(?![a-z])"
 )
 _DETECTED = re.compile(
     r"(?<!no )(?<![\w/])(?:nan|non-finite)(?:(?: or |/)inf)? "
@@ -37,7 +38,8 @@ _DETECTED = re.compile(
 )
 #: A remark on one step, as against a value that is printed at each.
 _REMARK = re.compile(r"(?i)skip|warn|detected|encountered|\bloss (?:is|was) ")
-_HELD_OUT = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev)(?![a-z])")
+#: These are often shown as infinite until they are first measured.
+_OCCASIONAL = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev|last)(?![a-z])")
 _STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12})")
 _HINT = (
     "If it always happens at the same step, the batch is to blame; if not, lower the learning rate "
@@ -46,9 +48,12 @@ _HINT = (
 )
 
 
-def non_finite_offsets(block: bytearray, end: int) -> list[int]:
+def non_finite_offsets(block: bytearray, end: int, *, in_table: bool) -> list[int]:
     """Where `block` may give a loss as NaN or infinite."""
-    offsets = [match.start() for match in _BAD_VALUE.finditer(block[:end].lower())]
+    lowered = block[:end].lower()
+    offsets = [match.start() for match in _BAD_VALUE.finditer(lowered)]
+    if in_table and not offsets:
+        offsets = [match.start() for match in _BAD_CELL.finditer(lowered)]
     del offsets[_MOST_OFFSETS:-_MOST_OFFSETS]
     return offsets
 
@@ -92,6 +97,7 @@ class Losses:
             if match["bad"]:
                 start = max(match.start() - len(name.partition("loss")[0]), 0)
                 spelling = line.text[start : match.end("suffix")]
+                spelling = spelling if "loss" in spelling.lower() else name  # as in a table's row
                 self._extend(name, speaker, line, match["bad"], spelling)
             elif not lowered.startswith("wandb:"):  # its closing summary is no new step
                 self._recover(self._streaks.get((name, speaker)))
@@ -107,8 +113,7 @@ class Losses:
         """
         lasting = None
         for (name, speaker), streak in self._streaks.items():
-            # A held-out loss is often shown as infinite until the first evaluation.
-            is_placeholder = "inf" in streak.value and _HELD_OUT.search(name)
+            is_placeholder = "inf" in streak.value and _OCCASIONAL.search(name)
             if is_placeholder and streak.is_over:
                 continue
             last = streak.last
@@ -147,7 +152,7 @@ def _name_of(match: re.Match[str]) -> str | None:
     if not stem and words:
         if _NO_MEASUREMENT.search(" ".join(words)):
             return None
-        stem = f"{words[-1]} " if _HELD_OUT.search(words[-1]) else ""
+        stem = f"{words[-1]} " if _OCCASIONAL.search(words[-1]) else ""
     return f"{stem}loss{suffix}"
 
 

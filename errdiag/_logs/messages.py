@@ -11,6 +11,8 @@ from errdiag._logs.incident import (
     MESSAGE_CHARACTERS,
     Gravity,
     Incident,
+    is_despair,
+    is_hearsay,
     is_shrug,
     quoted,
     with_named_rank,
@@ -26,22 +28,32 @@ PHRASES = (
     *(needle for row in _STANDALONE for needle in row.needles),
     "terminate called after",
     "terminated with exception",
+    "check failure stack trace",
+    "unrecognized arguments",
+    "can't open file",
+    # The needle alone is too short, so here is what kubectl prints around it.
+    "   oomkilled   ",
+    "       oomkilled",
+    "reason: oomkilled",
+    'reason": "oomkilled',
 )
 
 _RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
 _DYING = re.compile(r"what\(\):|terminated with exception|terminating process because")
-_LAST_WORDS = re.compile(
-    r"^\s*what\(\):|^\S+\.py: error: "
-    r"|^\S*python[\d.]*: (?:can't open|no module)"
+_BAD_COMMAND = re.compile(
+    r"^\S+\.py: error: |^\S*python[\d.]*: (?:can't open|no module)"
     r"|^error: unrecognized arguments|^\S+: line \d+: \S+: command not found"
 )
+_FIX_COMMAND = "Correct the command that starts the job."
 _PID = re.compile(
     r"^\S+?:(\d{1,9}):\d+ \[\d+\]|\] \S+?:(\d{1,9}):\d+ \[|\bpid=(\d{1,9})|killed process (\d{1,9})"
 )
-#: What precedes the words of glog, NCCL, the C++ runtime and torch's watchdog.
+#: What precedes the words of NCCL, the C++ runtime, torch's watchdog, glog, the kernel or a logger.
 _PREAMBLE = re.compile(
-    r".{0,400}(?:terminated with exception: |what\(\): +|NCCL WARN |slurmstepd\S*: error: )"
+    r".{0,400}(?:terminated with exception: |what\(\): +(?:\[enforce [^\]]*\] )?"
+    r"|NCCL WARN |slurmstepd\S*: error: )"
     r"|(?:\[[IWEF]\d{0,4}|[IWEF]\d{4}) [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
+    r"|.{0,80}?(?=NVRM: )|[\[\d][^A-Za-z]{8,40}T?[^A-Za-z]{0,30}(?:ERROR|CRITICAL|FATAL)\W{1,8}"
 )
 _COLLECTIVE = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w{1,40})")
 
@@ -50,7 +62,12 @@ def incident_in(line: Line, lowered: str) -> Incident | None:
     if signature := _find_standalone(line.text):
         return _known_fault(line, lowered, signature)
     if ": " in lowered:
-        if "terminated with exception" in lowered or _LAST_WORDS.match(lowered):
+        if _BAD_COMMAND.match(lowered):
+            failure = Failure(
+                "logged-error", _words(line.text), category="syntax", hint=_FIX_COMMAND
+            )
+            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+        if "terminated with exception" in lowered or lowered.lstrip().startswith("what():"):
             failure = Failure("logged-error", _words(line.text), category="process")
             return _incident(line, lowered, failure, Gravity.UNCAUGHT)
         if (match := looks_like_exception(line.text)) and match[2] and _is_error(match[1]):
@@ -61,14 +78,17 @@ def incident_in(line: Line, lowered: str) -> Incident | None:
     may_be_fatal = (
         "critical" in lowered or "fatal" in lowered or "f" in lowered[:2] or ": f " in lowered
     )
-    if may_be_fatal and line.level == "F" and "dump debug info" not in lowered:
-        return _incident(
-            line, lowered, Failure("logged-error", _words(line.text)), Gravity.REPORTED
-        )
+    is_fatal = may_be_fatal and line.level == "F" and "dump debug info" not in lowered
+    if is_fatal or ("ERROR" in line.text and line.level == "E" and is_despair(lowered)):
+        failure = Failure("logged-error", _words(line.text))
+        return _incident(line, lowered, failure, Gravity.REPORTED)
     return None
 
 
 def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | None:
+    needle = next(needle for needle in signature.needles if needle in lowered)
+    if is_hearsay(lowered.partition(needle)[0]):
+        return None
     level = line.level
     if signature.role == "stop" or _DYING.search(lowered) or level == "F":
         gravity = Gravity.FATAL

@@ -79,6 +79,12 @@ class Record:
         return self.incident.gravity <= Gravity.MILD and self.fate is Fate.OPEN
 
     @property
+    def is_remark(self) -> bool:
+        """The program's own words on giving up, which a victim logs too."""
+        is_logged = self.failure.rule == "logged-error" and self.failure.exception_type is None
+        return is_logged and self.incident.gravity <= Gravity.REPORTED
+
+    @property
     def category(self) -> str:
         return self.failure.category or to_finding(self.failure).category
 

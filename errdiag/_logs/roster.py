@@ -11,7 +11,7 @@ from errdiag._logs.lines import NOBODY, Line, Speaker
 
 MOST_RANKS = 1 << 17
 
-PHRASES = ("spawned with command", ") world_rank=0, local")
+PHRASES = ("spawned with command", "distributed: global_rank", ") world_rank=0, local")
 
 #: torchrun's --log-dir: RUN/attempt_N/LOCAL_RANK/stdout.log, stderr.log and error.json.
 ATTEMPT_FOLDER = re.compile(

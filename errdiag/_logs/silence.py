@@ -91,7 +91,7 @@ def _by_elimination(
     if absent and not (len(silent) == 1 and len(roll.victims) > 1):
         return None
     if len(silent) > 1 and (
-        len(silent) > len(roll.victims) or not _may_stall_together(logs, silent, timeouts)
+        len(silent) > len(roll.victims) or not _may_fail_together(logs, silent, timeouts)
     ):
         return None
     culprit = _culprit(logs, silent, (timeouts or victims)[0], waited=bool(timeouts))
@@ -104,12 +104,12 @@ def _by_elimination(
     return culprit
 
 
-def _may_stall_together(logs: Sequence[Log], silent: set[int], timeouts: list[Record]) -> bool:
+def _may_fail_together(logs: Sequence[Log], silent: set[int], timeouts: list[Record]) -> bool:
     """The ranks of one node may; but a launcher also ends those that had not timed out yet."""
     are_neighbours = max(silent) - min(silent) == len(silent) - 1 and min(silent) % len(silent) == 0
-    if timeouts:
-        return are_neighbours or len(silent) * 4 <= len(timeouts)
-    return any(log.roster.members() == silent for log in logs)
+    if are_neighbours or len(silent) * 2 <= len(timeouts):
+        return True
+    return not timeouts and any(log.roster.members() == silent for log in logs)
 
 
 def _odd_one_out(

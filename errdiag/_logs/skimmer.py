@@ -78,12 +78,12 @@ class Skimmer:
         buffer, sieve, log = self._buffer, self._shared.sieve, self._log
         newlines = sieve.load(buffer, end)
         offsets = sieve.phrases()
-        if sieve.may_hold_non_finite():
-            offsets += non_finite_offsets(buffer, end)
         self._begin_block()
         if self._head_left > 0:
             self._feed(0, self._line_end(min(self._head_left, end - 1), end))
             self._head_left -= end
+        if sieve.may_hold_non_finite():
+            offsets += non_finite_offsets(buffer, end, in_table=log.columns.in_table)
         for offset in sorted(offsets):
             self._visit(offset, end, _CONTEXT_LINES)
         # The last value of a loss that is non-finite decides whether it stayed so.

@@ -42,6 +42,7 @@ _GROUP_MARGIN = re.compile(r" {0,60}\|(?: |$)")
 _GROUP_RULE = re.compile(r" {0,60}\+(?:-\+)?-{8,}(?: (\d+|\.\.\.) -+)?\s*$")
 _WRAPPED_RANKS = re.compile(r"-- Process (\d{1,6}) terminated|\[Rank ([\d, ]{1,200}) Error Snippet")
 _LIBRARY_DETAIL = re.compile(r"nccl\w+: |Last error:|The preceding stack trace")
+_RAY_DETAIL = re.compile(r"Memory on the node |The actor (?:is dead|died) because")
 _NO_MESSAGE = re.compile(
     r"srun: |slurmstepd|Exception raised from|frame #|Killed|[-=]{8}|Exception "
 )
@@ -96,6 +97,9 @@ class Tracebacks:
         end = _HEADER_END.match(rest)
         if corner is None and not (end and (rest.strip() or _EXCEPTION.match(lead.strip()))):
             return False
+        if "Callback error" in lead:  # JAX quotes the callback's traceback on the exception's line
+            self.read(line._replace(text=lead), intro)
+            lead = ""
         chain = self._expecting_header(line.speaker, lead) or self._start(line, intro)
         if len(chain.blocks) == 1:
             chain.lead = re.sub(r"(?:  \+ Exception Group |Original )$", "", lead[:corner])[:200]
@@ -231,7 +235,8 @@ def looks_like_exception(text: str) -> re.Match[str] | None:
 def _is_name(match: re.Match[str], chain: Chain) -> bool:
     """Another process may print `Epoch: 3` or `INFO: ready` in the middle of a stack."""
     if _EXCEPTION_NAME.search(match[1]):
-        return match[1] not in ("Error", "Warning") or (chain.has_header and not chain.strays)
+        is_doubtful = match[1] == "Error" or match[1].endswith("Warning")
+        return not is_doubtful or (chain.has_header and not chain.strays)
     module, _, name = match[1].rpartition(".")
     is_class = name.lstrip("_")[:1].isupper() and not name.isupper()
     if not chain.has_header or not chain.block.frames or is_progress(match.string) or name == "py":
@@ -243,6 +248,8 @@ def _continues(chain: Chain, line: Line, text: str) -> bool:
     """Whether `text` is a further line of the exception's message, and not the next output."""
     block = chain.block
     if _LIBRARY_DETAIL.match(text) and "nccl" in block.message[0].lower():
+        return True
+    if _RAY_DETAIL.match(text) and (block.name or "").startswith("ray."):
         return True
     if _NO_MESSAGE.match(text) or block.class_name == "ChildFailedError" or 'File "' in text:
         return False

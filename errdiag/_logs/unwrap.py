@@ -16,6 +16,7 @@ from errdiag._logs.incident import (
     MESSAGE_CHARACTERS,
     Gravity,
     Incident,
+    is_despair,
     is_shrug,
     quoted,
     user_locations,
@@ -40,6 +41,13 @@ _RAY_PROCESS = re.compile(r"\bpid(?:=|: )(\d{1,9})(?:.{0,200}?\bip(?:=|: )([\w.:
 _BROKEN_SOCKET = re.compile(r"Connection (?:reset|closed)|Broken pipe")
 _DEAD_WORKER = "DataLoader worker (pid"
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|^future: <")
+#: Python prints what these raise, and goes on.
+_CLEANERS = ("_run_finalizers", "_exitfunc", "__del__")
+_TELEMETRY = re.compile(r"/(?:wandb|mlflow|neptune|comet_ml|clearml|sentry_sdk|tqdm)/")
+#: Before torch put `[rank3]:` on each line, only the message of a victim named it.
+_OWN_RANK = re.compile(
+    r"NCCL communicator was aborted on rank (\d{1,6})|\[(?:Rank )?(\d{1,6})\] (?:Watchdog|is sett)"
+)
 _LAST_WORDS = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
 _INTERLEAVED = "Several processes printed tracebacks at once with no prefix, so lines may be mixed."
 
@@ -93,6 +101,8 @@ def _resolve(
     elif origin is not main and role in ("lost-peer", "timeout") and origin.end:
         main, role = origin, _role_of(origin)  # cleaning up after it failed too
     failure = _failure(main, origin, depth)
+    if speaker.rank is None and (own := _OWN_RANK.match(failure.message)):
+        speaker = speaker._replace(rank=int(own[1] or own[2]))
     for who in processes or [speaker]:
         yield Incident(
             failure=failure,
@@ -198,6 +208,14 @@ def _message(block: Block, limit: int) -> str:
     return clip("\n".join(block.message).strip(), limit)
 
 
+def _is_background_noise(blocks: list[Block]) -> bool:
+    """A finalizer's exception, or that of a thread that only reports metrics."""
+    frames = blocks[-1].frames
+    if frames and frames[0].function == "_bootstrap_inner":
+        return any(_TELEMETRY.search(frame.file) for frame in frames[1:3])
+    return bool(frames) and frames[0].function in _CLEANERS
+
+
 def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
     """A traceback starts at the frame that caught it: at the script's top, most likely none did."""
     intro = Line(0, chain.lead) if chain.lead.strip() else chain.intro
@@ -217,9 +235,11 @@ def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
         incident.time = intro.time
         incident.who = incident.who if incident.retold else with_named_rank(incident.who, words)
     incident.time = incident.line.time if incident.line.stamp else incident.time
-    if _IGNORED.search(words) and "<module>" not in tops:
+    if (_IGNORED.search(words) and "<module>" not in tops) or _is_background_noise(blocks):
         incident.gravity = Gravity.IGNORED
+    elif level == "W" and chain.lead.strip() and incident.line.level == "W":
+        incident.gravity = Gravity.MILD  # a logger put its prefix on every line
     elif is_uncaught or level == "F" or _LAST_WORDS.search(words):
         incident.gravity = Gravity.UNCAUGHT
-    elif level == "W" or is_shrug(words):
+    elif (level == "W" and not is_despair(words)) or is_shrug(words):
         incident.gravity = Gravity.MILD

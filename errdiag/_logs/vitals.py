@@ -20,6 +20,7 @@ PHRASES = _RESTARTS = (
 )
 
 _MOST_CHANNELS = 1 << 14
+_MOST_WORDINGS = 256
 _GRACE_SECONDS = 180  # a job that is told to stop may train on for this long
 _HALF_A_YEAR = 183 * 86400
 _BAR = re.compile(r"(?<!\d)(\d+)(?:/\d+ |it \[)")
@@ -27,9 +28,13 @@ _STEP = re.compile(
     r"(?<![a-z])(?:step|iter|iteration|epoch|batch|update|episode|round|processed)s?"
     r"[\s\"':=#\[(]{1,12}\d|loss[\s\"':=]{1,12}(?:-?\d|nan)"
 )
+_COUNTER = re.compile(r"([a-z]{4,12})[\s\"':=#\[(]{1,12}(\d{1,12})")
+_RECOVERY = re.compile(r"succe\w+ (?:on|after) (?:\w+ ){0,2}(?:attempt|retr|tr[iy])|retry succe")
+_NO_LETTERS = re.compile(r"[^a-z]+")
 _NO_STEP = re.compile(
     r"wandb:|srun:|slurmstepd|(?:error|exception|fail(?:ed|ure)|crash(?:ed)?)(?![\w=])|abort"
-    r"|terminat|exiting|shutting|emergency|sav(?:ed|ing)|last (?:step|batch|good)|stopp(?:ed|ing)"
+    r"|terminat|exiting|shutting|clean(?:ing|ed) up|emergency|sav(?:ed|ing)"
+    r"|last (?:step|batch|good)|stopp(?:ed|ing)"
 )
 _FINISH = re.compile(
     r"\b(?:train(?:ing)?|fine-?tuning)(?: run| loop)?(?: is| has)?(?: successfully)? "
@@ -37,6 +42,8 @@ _FINISH = re.compile(
     r"|\b(?:finished|done|completed) training|train_runtime|`trainer\.fit` stopped"
     r"|\brun (?:finished|completed?)\b|\bsaved (?:the )?final (?:model|checkpoint)"
     r"|\bexit(?:ed with)? (?:code|status):? 0\b"
+    r"|\b(?:finished|completed|done)(?: after|:| all)? \d+ (?:step|epoch|iteration)s\W*$"
+    r"|\binfo\b[\]: |-]{1,4}(?:[\w.]{1,40}(?::| -) ?)?(?:all )?(?:done|finished)[.!]?$"
     r"|worker group successfully finished|process \d+ exits successfully"
 )
 _FINISH_WORDS = ("finish", "complete", "done", "succe", "train_runtime", "stopped", "final", "exit")
@@ -55,6 +62,21 @@ def _bar_in(lowered: str) -> re.Match[str] | None:
 
 def _says_finished(lowered: str) -> bool:
     return any(map(lowered.__contains__, _FINISH_WORDS)) and _FINISH.search(lowered) is not None
+
+
+def _is_new_step(lowered: str, last_step: str) -> bool:
+    """A program that is giving up may name its last step again, in other words."""
+    if _NO_STEP.search(lowered):
+        return False
+    if "loss" in lowered:
+        return True
+    counters = {m.groups() for m in _COUNTER.finditer(lowered, 0, 400) if _STEP.match(m[0])}
+    is_same_step = counters and counters <= set(_COUNTER.findall(last_step))
+    return not is_same_step or _wording(lowered[:400]) == _wording(last_step)
+
+
+def _wording(text: str) -> str:
+    return _NO_LETTERS.sub("", text)
 
 
 def _says_restart(lowered: str, *, has_trained: bool) -> bool:
@@ -82,6 +104,8 @@ class Vitals:
         self.unexplained_failure: Line | None = None  # torchrun's, which no summary has followed
         self._own_beats: dict[Speaker, float] = {}
         self._bars: dict[Speaker, str] = {}
+        self._wordings: dict[str, tuple[int, int]] = {}  # of steps: the first line, and the last
+        self._last_step = ""
         self._finish_beats = 0.0
         self._failure_pulse = Pulse()
         self._teardown: tuple[Line, float, float] | None = None
@@ -93,6 +117,10 @@ class Vitals:
         """Whether the latest attempt has trained, finished or failed."""
         before = self.restart_pulse
         return self.beats > before.beats or self.finishes > before.finishes or bool(self._trouble)
+
+    def carried_on_past(self, number: int) -> bool:
+        """Whether steps after this line are worded like some before it, so are one program's."""
+        return any(first < number < last for first, last in self._wordings.values())
 
     def pulse(self, speaker: Speaker) -> Pulse:
         return Pulse(self.beats, self._own_beats.get(speaker.channel, 0), self.finishes)
@@ -108,14 +136,17 @@ class Vitals:
             # A bar is drawn once more as its process exits, so one redraw proves nothing.
             position, channel = bar[1], line.speaker.channel
             if self._bars.get(channel, position) != position:
-                self._beat(line, 0.5)
+                self._beat(line, 0.5, lowered[: bar.start()].partition("%")[0])
             if len(self._bars) < _MOST_CHANNELS:
                 self._bars[channel] = position
         elif self._trouble and _says_restart(lowered, has_trained=self._trouble.beats > 0):
             if not self.is_stale(line.time):
                 self.restart(line.number)
-        elif _STEP.search(lowered) and not _NO_STEP.search(lowered):
-            self._beat(line, 1)
+        elif "succe" in lowered and _RECOVERY.search(lowered):
+            self._beat(line, 1, "")
+        elif (step := _STEP.search(lowered)) and _is_new_step(lowered, self._last_step):
+            self._last_step = lowered[:400]
+            self._beat(line, 1, lowered[: step.end()])
 
     def note_trouble(self, time: float | None) -> None:
         self._trouble_time = time or self._trouble_time or self.clock
@@ -146,11 +177,14 @@ class Vitals:
         self.unexplained_failure = None
         self._teardown = (line, self.beats, _GRACE_SECONDS if graceful else 0)
 
-    def _beat(self, line: Line, weight: float) -> None:
+    def _beat(self, line: Line, weight: float, label: str) -> None:
         time = line.time
         if self.is_stale(time):
             return
         self.beat_line = line.number
+        wording = _wording(label[-24:])[-8:]
+        if wording in self._wordings or len(self._wordings) < _MOST_WORDINGS:
+            self._wordings[wording] = self._wordings.get(wording, (line.number,))[0], line.number
         self.clock = time or self.clock
         self.beats += weight
         channel = line.speaker.channel

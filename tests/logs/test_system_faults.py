@@ -31,6 +31,8 @@ from errdiag._classify import diagnose
         ("DistNetworkError: Failed to recv, got 0 bytes.", "peer-lost"),
         ("DistNetworkError: The server socket has failed to listen on any", "port-in-use"),
         ("DistStoreError: Timed out after 901 seconds waiting for clients.", "store-timeout"),
+        ("DistBackendError: via c10d key-value store, got error: wait timeout", "store-timeout"),
+        ("DistBackendError: via c10d key-value store, got error: Connection reset", "peer-lost"),
         ("XlaRuntimeError: DEADLINE_EXCEEDED: Barrier timed out. Id: a", "collective-timeout"),
         ("RuntimeError: PytorchStreamReader failed reading zip archive", "checkpoint-damaged"),
     ],
