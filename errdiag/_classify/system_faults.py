@@ -102,9 +102,23 @@ _MEMORY = (
         "use fewer workers.",
         standalone=True,
     ),
+    # NCCL's shmutils.cc
+    Signature(
+        "nccl-shared-memory",
+        "out_of_memory",
+        ("error while creating shared memory segment",),
+        "NCCL ran out of shared memory. Enlarge /dev/shm (docker run --shm-size).",
+    ),
 )
 
 _DEVICE = (
+    # DeepSpeed's loss_scaler.py
+    Signature(
+        "loss-scale",
+        "compute",
+        ("loss scale already at minimum",),
+        "The gradients overflow at every scale. Train in bfloat16, or lower the learning rate.",
+    ),
     # cudaGetErrorString, and the text of an assert() in a kernel
     Signature(
         "device-assert",
@@ -190,6 +204,16 @@ _COLLECTIVES = (
         ("got completion from peer", "got completion with error", "async fatal event"),
         "The InfiniBand link failed, unless the peer named died first. Check both ends with "
         "ibstat, and exclude the node if it recurs.",
+        role="suspect",
+        standalone=True,
+    ),
+    # aws-ofi-nccl
+    Signature(
+        "fabric",
+        "network",
+        ("net/ofi request ",),
+        "The EFA link failed, unless the peer died first. Exclude the node if it recurs.",
+        pattern="completed with error",
         role="suspect",
         standalone=True,
     ),

@@ -168,7 +168,9 @@ def _loss_or(root: Record | None, fatal: list[Record]) -> Record | None:
     if loss is None or root is None:
         return loss or root
     has_stayed = len(loss.incident.evidence) > 1
-    return loss if has_stayed and root.category not in _BLIND_TO_VALUES else root
+    # To resume after a stop is of no use if the checkpoints hold the NaN.
+    comes_first = root.role == "stop" or root.category not in _BLIND_TO_VALUES
+    return loss if has_stayed and comes_first else root
 
 
 def _on_the_bad_gpu(root: Record, fatal: list[Record], logs: Sequence[Log]) -> set[int]:

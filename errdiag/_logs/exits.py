@@ -6,9 +6,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
+from errdiag._logs.endings import memory_kill
 from errdiag._logs.fate import Fate
 from errdiag._logs.incident import Gravity
-from errdiag._logs.launchers import memory_kill
 from errdiag._logs.record import ECHOES, Record
 
 _SIGABRT, _SIGKILL, _SIGTERM = -6, -9, -15

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from errdiag._classify.system_faults import SIGNALS, SIGNATURES
-from errdiag._failure import Failure
-from errdiag._logs.incident import Gravity, Incident, is_hearsay, is_shrug, quoted
+from errdiag._logs.endings import SIGNAL_NUMBERS, exit_incident, memory_kill, stop_incident
+from errdiag._logs.incident import Gravity, Incident, is_hearsay, is_shrug
 from errdiag._logs.lines import NOBODY, Line, Speaker
 from errdiag._logs.roster import MOST_RANKS, Roster
 from errdiag._logs.vitals import Vitals
@@ -33,24 +32,10 @@ PHRASES = (
     "received sigterm",
     "received signal",
     "caught signal 1",
+    "sigterm caught at",
     ": out of memory",
     "aborted (core dumped)",
 )
-
-#: strsignal's names, which shells, srun and faulthandler print.
-SIGNAL_NUMBERS = {
-    "hangup": 1,
-    "interrupt": 2,
-    "illegal instruction": 4,
-    "aborted": 6,
-    "bus error": 7,
-    "floating point exception": 8,
-    "floating-point exception": 8,
-    "killed": 9,
-    "segmentation fault": 11,
-    "terminated": 15,
-    **{name.lower(): number for number, (name, _) in SIGNALS.items()},
-}
 
 _WORDS = "|".join(name for name in SIGNAL_NUMBERS if not name.startswith("sig"))
 _SIGNALLED = re.compile(
@@ -77,10 +62,10 @@ _SHELL_EXIT = re.compile(
     rf"^(?:\S+: (?:line )?\d+: +\d+ |\[\d+\]\+? +(?:\d+ )?)?({_WORDS})(?:: \d+)?"
     r"(?: +\(core dumped\).*| {2,}\S.*|\s*)$"
 )
-#: A signal handler's words: the job's own, Lightning's, UCX's or Abseil's.
+#: A signal handler's words: the job's own, Lightning's, UCX's, Abseil's or XLA's.
 _HANDLER = re.compile(
     r"(?:received|caught) (?:signal:? )?(sig[a-z12]{3,4})\b|(?:received|caught) signal:? (\d\d?)\b"
-    r"|\*\*\* (sig[a-z]{3,4}) .{0,30}received"
+    r"|\*\*\* (sig[a-z]{3,4}) .{0,30}received|\] (sigterm) caught at"
 )
 _WRAPPER_EXIT = re.compile(
     r"(?:command terminated|process completed|container exited) with (?:exit )?code (\d{1,3})"
@@ -91,40 +76,6 @@ _MENTIONED_EXIT = re.compile(
     r"with (?:exit|return) (?:code|status):? (-?\d{1,3})\b"
 )
 _SIDECAR = re.compile(r"  (?:tensorboard|nvidia-smi|dcgmi|sleep|tail|watch)\b")
-_UNEXPLAINED = (
-    "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
-    "error in another file."
-)
-
-
-def exit_incident(code: int, who: Speaker, line: Line) -> Incident:
-    """`code` is negative for a signal; a shell adds 128 to it instead."""
-    code = 128 - code if code - 128 in SIGNALS else code
-    if code < 0:
-        name, hint = SIGNALS.get(-code, (f"signal {-code}", "Find what sent the signal."))
-        failure = Failure("crash", f"Killed by {name}.", kind=name, hint=hint)
-    else:
-        failure = Failure(
-            "crash", f"Exited with code {code}.", kind=f"exit {code}", hint=_UNEXPLAINED
-        )
-    return Incident(
-        failure=failure,
-        role="exit",
-        gravity=Gravity.FATAL,
-        evidence=[quoted(line)],
-        who=who,
-        exit_code=code,
-    )
-
-
-def stop_incident(signal: int, line: Line) -> Incident:
-    """The job as a whole got a signal from outside."""
-    name, hint = SIGNALS.get(signal, (f"signal {signal}", None))
-    category = {2: "break_request", 10: "preempted", 12: "preempted"}.get(signal, "process")
-    failure = Failure(
-        "job-stopped", f"The job got {name}.", kind="signal", category=category, hint=hint
-    )
-    return Incident(failure=failure, role="stop", gravity=Gravity.FATAL, evidence=[quoted(line)])
 
 
 @dataclass
@@ -266,7 +217,8 @@ class Launchers:
         how = match[3].removesuffix(" (core dumped)").strip()
         number = re.fullmatch(r"exited with exit code (\d{1,3})", how)
         code = int(number[1]) if number else -SIGNAL_NUMBERS.get(how, 9)
-        own_signals = (-9, -15) if self._step_is_ending else (-15,) if self._has_lost_task else ()
+        is_clearing_up = self._step_is_ending and self._vitals.is_in_trouble
+        own_signals = (-9, -15) if is_clearing_up else (-15,) if self._has_lost_task else ()
         incidents = []
         for task in _numbers(match[2]):
             self._roster.tasks.add(task)
@@ -296,7 +248,7 @@ class Launchers:
         if "sig" in lowered and (match := _HANDLER.search(lowered)):
             if is_hearsay(lowered[: match.start()]):
                 return None
-            return self._handled_signal(line, match[1] or match[2] or match[3])
+            return self._handled_signal(line, match[match.lastindex or 0])
         if match := _SHELL_EXIT.match(lowered):
             if _SIDECAR.search(lowered) or (match[1] == "terminated" and self._vitals.finished):
                 return []  # the script clears up what it started in the background
@@ -316,12 +268,6 @@ class Launchers:
         # Launchers and Ray end their own workers this way.
         is_routine = self._signalled or self._vitals.finished or line.speaker.pid is not None
         return [stop_incident(15, line)] if number == 15 and not is_routine else []
-
-
-def memory_kill() -> Failure:
-    row = next(row for row in SIGNATURES if row.kind == "memory-kill")
-    message = "Killed for using too much memory."
-    return Failure("crash", message, kind=row.kind, category=row.category, hint=row.hint)
 
 
 def _numbers(ranges: str) -> Iterator[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from errdiag._failure import Failure
 from errdiag._logs.accusations import Charge
@@ -24,6 +24,9 @@ _VANISHED = (
     "Its output just stops, as when a process is killed, its node goes down, or it runs out of "
     "batches before the others. Look for an oom-kill in that node's dmesg, or in the scheduler's "
     "accounting."
+)
+_BAD_LINK = (
+    "It lost a connection while the other ranks were still running. Check the network of its node."
 )
 _MISMATCH = (
     "The ranks must call the same collectives in the same order. Look for a branch that only "
@@ -45,6 +48,8 @@ class Roll:
         complained = {rank for record in victims for rank in record.ranks}
         present = complained.union(*(roster.members() for roster in rosters))
         size = max([*(roster.world_size or 0 for roster in rosters), max(present, default=-1) + 1])
+        if size % 8 == 7 and not any(roster.world_size for roster in rosters):
+            size += 1  # nothing else tells of a last rank that never spoke
         return cls(set(range(min(size, MOST_RANKS))), present, complained)
 
     @property
@@ -132,6 +137,10 @@ def _odd_one_out(
         return stuck[0]
     others = [record for record in victims if record.role != "timeout"]
     if timeouts and len(others) == 1 and len(others[0].ranks) == 1:
+        if all(others[0].precedes(record) for record in timeouts):
+            link = others[0]
+            link.failure, link.role = replace(link.failure, hint=_BAD_LINK), "suspect"
+            return link
         culprit = _culprit(logs, others[0].ranks, timeouts[0], waited=True)
         culprit.doubts.append("It is the only rank that did not time out, so it likely came late.")
         return culprit

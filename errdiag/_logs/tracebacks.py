@@ -190,8 +190,13 @@ class Tracebacks:
         elif block.is_wrapper and _FRAME.match(text.lstrip()):  # Ray leaves the header out
             chain.add_block("wrapped")
             self._extend_stack(chain, line, text)
-        elif block.is_wrapper and (match := _WRAPPED_RANKS.search(text)):
-            block.ranks = [int(n[:6]) for n in re.findall(r"\d+", match[1] or match[2])]
+        elif (block.is_wrapper or block.link == "wrapped") and (
+            match := _WRAPPED_RANKS.search(text)
+        ):
+            if not block.is_wrapper:  # Ray Train goes on to the ranks that failed in another way
+                chain.add_block("member")
+                chain.block.name, chain.block.message = "WorkerGroupError", [""]
+            chain.block.ranks = [int(n[:6]) for n in re.findall(r"\d+", match[1] or match[2])]
         elif block.class_name == "JaxStackTraceBeforeTransformation" and text.startswith(
             ("The", "--")
         ):

@@ -12,6 +12,7 @@ from errdiag._failure import Cause, Failure, Location
 from errdiag._grouping import group_key
 from errdiag._logs.advice import next_command
 from errdiag._logs.chain import Block, Chain
+from errdiag._logs.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
 from errdiag._logs.incident import (
     MESSAGE_CHARACTERS,
     Gravity,
@@ -23,7 +24,6 @@ from errdiag._logs.incident import (
     with_named_rank,
 )
 from errdiag._logs.interleaving import ends_in_collective
-from errdiag._logs.launchers import SIGNAL_NUMBERS, exit_incident, stop_incident
 from errdiag._logs.lines import Line, Speaker
 from errdiag._text import clip
 

@@ -116,7 +116,11 @@ class Vitals:
     def went_on_after_restart(self) -> bool:
         """Whether the latest attempt has trained, finished or failed."""
         before = self.restart_pulse
-        return self.beats > before.beats or self.finishes > before.finishes or bool(self._trouble)
+        return self.beats > before.beats or self.finishes > before.finishes or self.is_in_trouble
+
+    @property
+    def is_in_trouble(self) -> bool:
+        return self._trouble is not None
 
     def carried_on_past(self, number: int) -> bool:
         """Whether steps after this line are worded like some before it, so are one program's."""

@@ -45,6 +45,25 @@ def test_a_rank_that_gives_up_by_itself_is_the_cause(tmp_path):
     assert gist(report)[0] == "root logged-error 1"
 
 
+def test_a_last_rank_that_never_spoke(tmp_path):
+    report = read(tmp_path, *(watchdog(rank) for rank in range(7)))
+    assert gist(report)[0] == "root hang 7"
+    assert report.details["logs"]["doubts"]
+
+
+def test_a_rank_that_loses_its_link_before_the_others_time_out(tmp_path):
+    report = read(tmp_path, hello(3), on(1, echo(NCCL_REMOTE)), watchdog(0), watchdog(2))
+    assert gist(report)[0] == "root DistBackendError model.py:9 1"
+    assert report.headline.endswith("check the network of its node.")
+
+
+def test_each_of_ray_train_s_snippets_has_its_own_ranks(tmp_path):
+    group = traceback("ray.train.WorkerGroupError: Training failed due to worker errors:", TOP)
+    snippets = ["[Rank 0,1 Error Snippet]:", *echo(), "", "[Rank 2 Error Snippet]:", *fault()]
+    report = read(tmp_path, group, snippets)
+    assert gist(report) == ["root KeyError model.py:7 2", "error RuntimeError model.py:9 0,1"]
+
+
 def test_a_node_that_vanishes_from_a_shared_log(tmp_path):
     victims = [line for rank in range(4) for line in on(rank, echo(NCCL_REMOTE))]
     assert gist(read(tmp_path, hello(8), victims))[0] == "root crash 4,5,6,7"

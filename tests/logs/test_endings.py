@@ -10,6 +10,7 @@ from logs.log_kit import (
     gist,
     prefixed,
     read,
+    slurm_cancelled,
     stack,
     steps,
     traceback,
@@ -32,6 +33,8 @@ FILLER = ["copying a shard to the local disk"] * 10_000
         (["Job entrypoint command failed with exit code 1"], "process"),
         (["  Process name: [[7,1],2]", "  Exit code:    4"], "process"),
         (["[rank: 2] Child process with PID 70 terminated with code -9."], "process"),
+        (["srun: Job step aborted", "srun: error: gpu-1: tasks 0-3: Terminated"], "process"),
+        (["W0304 02:21:41.4 1 preemption_notifier.cc:89] SIGTERM caught at 2026"], "process"),
         (["train.py: error: unrecognized arguments: --rate"], "syntax"),
     ],
 )
@@ -122,6 +125,11 @@ def test_a_loss_in_a_column(tmp_path, heading, row, count):
     assert gist(report) == ["root non-finite"]
     assert report.findings[0].evidence[0].line == count + 2
     assert gist(read(tmp_path, [heading], good, bad, good)) == ["warning non-finite"]
+
+
+def test_a_lasting_nan_comes_before_the_time_limit(tmp_path):
+    report = read(tmp_path, steps(), steps(5, loss="nan"), slurm_cancelled("TIME LIMIT"))
+    assert gist(report) == ["root non-finite", "error job-stopped"]
 
 
 def test_only_the_loss_s_column_counts(tmp_path):
