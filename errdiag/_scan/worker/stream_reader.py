@@ -14,7 +14,11 @@ from errdiag._scan.protocol import POSITION, WARMING_UP
 from errdiag._scan.worker.discovery import has_base
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
-from errdiag._scan.worker.torch_workers import confine_child_watch, loader_worker_death
+from errdiag._scan.worker.torch_workers import (
+    confine_child_watch,
+    death_behind,
+    loader_worker_death,
+)
 
 # An iterator that raises without advancing would never end, and looks like a run of bad items.
 _STUCK_REPEATS, _STUCK_SLOWLY_REPEATS, _STUCK_SLOWLY_SECONDS = 10_000, 100, 60.0
@@ -36,6 +40,7 @@ class StreamReader:
     ) -> None:
         self._session = session
         self._dataset = dataset
+        self._is_loader = has_base(dataset, "torch", "DataLoader")
         self._length = length if lanes == 1 else None
         self._first, self._stride = lane, lanes
         self._lost_part_at: int | None = None
@@ -61,7 +66,7 @@ class StreamReader:
                 self._end(index, streak.last)
                 return
             except BaseException as error:
-                failed = error
+                failed = death_behind(error, iterator) if self._is_loader else error
             pulse[WARMING_UP] = 0
             yield index, item, failed
             if failed is None:
@@ -79,7 +84,7 @@ class StreamReader:
 
     def _start(self) -> Iterator[Any]:
         """Starting a DataLoader's workers loads the dataset again, which is not timed."""
-        if not has_base(self._dataset, "torch", "DataLoader"):
+        if not self._is_loader:
             return iter(self._dataset)
         workers = getattr(self._dataset, "num_workers", 0)
         with self._session.untimed() if workers else contextlib.nullcontext():

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from errdiag._capture import message_of
 from errdiag._scan.worker.discovery import has_base
 from errdiag._scan.worker.seeding import seed_item
 
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid\S* [\d, ]+\) (.*)", re.S)
 _MOST_PENDING = 100_000
+_DYING_SECONDS = 1.0
 
 
 class WorkerInfo:
@@ -105,6 +107,16 @@ def confine_child_watch() -> None:
             handler(number, frame)
 
     signal.signal(signal.SIGCHLD, inside_the_loader)
+
+
+def death_behind(error: BaseException, iterator: object) -> BaseException:
+    """A batch's tensors are fetched from its worker, so a dead one first shows as a lost socket."""
+    if isinstance(error, OSError | EOFError) and not message_of(error).startswith("Caught "):
+        for process in getattr(iterator, "_workers", ()):
+            process.join(_DYING_SECONDS)
+            if process.exitcode:
+                return RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly")
+    return error
 
 
 def loader_worker_death(error: BaseException) -> str | None:
