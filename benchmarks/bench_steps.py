@@ -28,7 +28,7 @@ def lay_out(folder: Path, **settings: Any) -> None:
 
 def rows(scratch: Path, scale: float) -> Iterator[Row]:
     steps = max(round(200 * scale), 2)
-    lay_out(scratch, vocabulary=1000, width=128, layers=2, steps=steps, batch=12, length=64)
+    lay_out(scratch, vocabulary=1000, width=192, layers=2, steps=steps, batch=8, length=64)
     last_losses: set[float] = set()
 
     def agrees(loss: float) -> bool:
