@@ -242,6 +242,10 @@ class _Machine:
         elif not isinstance(target, dict):  # an OrderedDict's attributes hold no tensors
             raise TypeError
 
+    def frame(self) -> None:
+        if self.number("<Q") > self._size - self._stream.tell():
+            raise _cut()
+
     def protocol(self) -> None:
         if self.number("B") > 5:
             raise ValueError
@@ -300,7 +304,7 @@ _PUSHES: dict[bytes, Callable[[_Machine], Any]] = {
 }
 _ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
     b"\x80": _Machine.protocol,
-    b"\x95": lambda m: m.number("<Q"),  # the length of a frame
+    b"\x95": _Machine.frame,
     b"(": _Machine.mark,
     b"0": _Machine.discard,
     b"1": _Machine.pop_mark,

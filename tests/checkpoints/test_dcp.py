@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import kit
+from torch.distributed.checkpoint import CheckpointException
 
 from errdiag._checkpoints.faults import Damage
 from errdiag._checkpoints.tensors import Tensor
@@ -159,3 +160,33 @@ def test_tiling_takes_forty_thousand_chunks_in_its_stride():
     check_tiling(tensor, boxes)
     with pytest.raises(Damage, match="overlap"):
         check_tiling(tensor, [((0, 1), (1, 2)), *boxes[2:]])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"torch.strided", b"torch.stridet"),
+        (b"ENCODING\x94\x93\x94K\x00", b"ENCODING\x94\x93\x94K\x04"),
+        (b"h\x00\x8c\x10TensorProperties", b"h\x01\x8c\x10TensorProperties"),  # its module
+        (b"net.fc.bias", b"net.fc.bhas"),
+        (b"\x00\x00\x00\x8c%torch", b"\x00\x00\x01\x8c%torch"),  # the length of the frame
+    ],
+)
+def test_one_changed_bit_in_the_metadata_which_has_no_checksum(tmp_path, old, new):
+    state = {"net": kit.tensors_of(kit.model())}
+    kit.assert_clean(kit.save_dcp(tmp_path, state))
+    file = tmp_path / ".metadata"
+    kit.patch(file, file.read_bytes().index(old), new)
+    with pytest.raises(CheckpointException):
+        torch.distributed.checkpoint.load(state, checkpoint_id=tmp_path, no_dist=True)
+    report = kit.check(tmp_path)
+    assert not report.passed
+    assert report.findings[0].path == str(file)
+
+
+def test_an_enum_that_python_pickled_by_name(tmp_path, monkeypatch):
+    enum = torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING
+    monkeypatch.setattr(enum, "__reduce_ex__", lambda self, _: (getattr, (enum, self.name)))
+    assert b"getattr" in (kit.save_dcp(tmp_path) / ".metadata").read_bytes()
+    kit.assert_clean(tmp_path)

@@ -160,10 +160,9 @@ def test_nothing_that_a_pickle_names_is_imported(tmp_path, monkeypatch):
     kit.assert_clean(path)
 
 
-def test_large_numpy_arrays_are_skipped_and_the_report_says_so(tmp_path):
-    path = kit.save_torch(
-        tmp_path / "a.pt", {"big": np.ones(5 << 20, np.float32), "t": torch.ones(1)}
-    )
+@pytest.mark.parametrize("size", [3, 5 << 20])
+def test_numpy_arrays_are_skipped_and_the_report_says_so(tmp_path, size):
+    path = kit.save_torch(tmp_path / "a.pt", {"a": np.ones(size, np.float32), "t": torch.ones(1)})
     assert "NumPy" in kit.assert_clean(path).not_checked[0]
     assert list(kit.listed(path)) == ["t"]
 
@@ -195,4 +194,29 @@ def test_a_changed_letter_in_a_pickle_without_a_checksum(tmp_path):
 def test_a_zip_that_miscounts_its_records(tmp_path):
     path = kit.save_torch(tmp_path / "a.pt")
     kit.flip(path, path.read_bytes().rindex(b"PK\6\6") + 32)
+    kit.only_error(path, "corrupt")
+
+
+@pytest.mark.parametrize(
+    ("signature", "offset", "bit"),
+    [
+        (b"PK\1\2", 30, 1),  # the length of the last entry's extra field
+        (b"PK\1\2", 32, 1),  # of its comment
+        (b"PK\1\2", 35, 1),  # its disk
+        (b"PK\6\6", 4, 4),  # the length of the zip64 end record
+        (b"PK\6\7", 12, 1),  # where the locator places that record
+    ],
+)
+def test_fields_that_zipfile_passes_over_and_torch_does_not(tmp_path, signature, offset, bit):
+    data = (path := kit.save_torch(tmp_path / "a.pt")).read_bytes()
+    offset += data.rindex(signature)
+    kit.patch(path, offset, bytes([data[offset] ^ bit]))
+    with pytest.raises(RuntimeError):
+        torch.load(path)
+    kit.only_error(path, "corrupt")
+
+
+def test_a_storage_marked_as_a_folder_is_never_read_by_torch(tmp_path):
+    path = kit.save_torch(tmp_path / "a.pt")
+    kit.patch(path, path.read_bytes().rindex(b"a/data/0") - 8, b"\x10")
     kit.only_error(path, "corrupt")

@@ -43,7 +43,7 @@ _WELL_KNOWN = (
     "torch.distributed.checkpoint.filesystem._StorageInfo",
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _DCP_NAMES),
 )
-_NUMPY_CAVEAT = "the values of NumPy arrays inside pickles"
+_NUMPY_ARRAY = re.compile(r"numpy\..*\.(_reconstruct|_frombuffer)")
 
 
 def read(file: Entry) -> Contents:
@@ -66,11 +66,16 @@ def read(file: Entry) -> Contents:
 
 def pickle_faults(path: str, pickle: Unpickled) -> Iterator[Fault]:
     for name, known in product(sorted(pickle.names), _WELL_KNOWN):
-        changes = [pair for pair in zip(name, known, strict=False) if pair[0] != pair[1]]
-        if len(name) == len(known) and len(changes) == 1 and not "".join(changes[0]).isdigit():
+        if is_misspelt(name, known):
             yield Fault("corrupt", path, f"has a pickle that names {name!r} in place of {known}")
     if names := sorted(filter(_RUNS_CODE.fullmatch, pickle.names)):
         yield Fault("unsafe-pickle", path, f"has a pickle that names {', '.join(names[:5])}")
+
+
+def is_misspelt(name: str, known: str) -> bool:
+    """Whether one character differs, other than one digit for another."""
+    changes = [pair for pair in zip(name, known, strict=False) if pair[0] != pair[1]]
+    return len(name) == len(known) and len(changes) == 1 and not "".join(changes[0]).isdigit()
 
 
 def _read_zip(file: Entry) -> Contents:
@@ -82,7 +87,7 @@ def _read_zip(file: Entry) -> Contents:
         lambda: torch_zip.record_jobs(file, archive, archive.views),
         has_checksums,
         list(_faults(file, archive.pickle, archive.views)),
-        [_NUMPY_CAVEAT] if archive.pickle.skipped else [],
+        _caveats(file, archive.pickle),
         archive.pickle.value,
     )
 
@@ -119,7 +124,7 @@ def _read_legacy(file: Entry) -> Contents:
             for span in spans.get(key, ()):
                 yield from raw_jobs(file, span._replace(offset=start + span.offset))
 
-    tensors, caveats = [view.tensor for view in views], [_NUMPY_CAVEAT] if pickle.skipped else []
+    tensors, caveats = [view.tensor for view in views], _caveats(file, pickle)
     return Contents("legacy torch.save", tensors, jobs, False, faults, caveats, pickle.value)
 
 
@@ -130,6 +135,12 @@ def _is_one_pickle(file: Entry) -> bool:
     except Damage:
         return False
     return window.tell() == file.size
+
+
+def _caveats(file: Entry, pickle: Unpickled) -> list[str]:
+    is_random_state = file.name.startswith(("rng_state", "random_states"))  # all integers
+    has_arrays = not is_random_state and any(map(_NUMPY_ARRAY.fullmatch, pickle.names))
+    return ["the values of NumPy arrays inside pickles"] if has_arrays or pickle.skipped else []
 
 
 def _faults(file: Entry, pickle: Unpickled, views: list[View]) -> Iterator[Fault]:

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = 30
+_DIRECTORY_ENTRY = struct.Struct("<28xHHHH2xI4x")  # three lengths, the disk, the attributes
+_IS_FOLDER = 0x10
 _END_RECORDS = 98  # the bytes of the zip64 end record, its locator, and the plain end record
+_ZIP64_FIELDS = 44  # the length that a zip64 end record gives for itself
 _ENCRYPTED_OR_PATCHED = 0x2061
 _PICKLE_IN_MEMORY = 16 << 20
 # All that is written when a save fails before its pickle.
@@ -126,7 +129,7 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
 
     window: Any = Window(read_noting_failure, start, size)
     try:
-        entries = zipfile.ZipFile(window).infolist()
+        directory = zipfile.ZipFile(window)
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OSError) as error:
         if failures:
             raise failures[0] from None
@@ -134,9 +137,12 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
             text = f"is cut short: it ends after {counted(size, 'byte')} with no zip directory"
             raise Damage("truncated", text) from None
         raise Damage("corrupt", f"has a broken zip directory: {error}") from None
-    window.seek(max(size - _END_RECORDS, 0))
-    if not _end_records_agree(window.read(), len(entries)):
-        raise Damage("corrupt", "has a broken zip directory: its end record miscounts it")
+    entries = directory.infolist()
+    if not _entries_agree(window, directory.start_dir, entries):
+        raise Damage("corrupt", "has a broken zip directory: torch cannot read one of its entries")
+    window.seek(tail_offset := max(size - _END_RECORDS, 0))
+    if not _end_records_agree(window.read(), tail_offset, len(entries)):
+        raise Damage("corrupt", "has a broken zip directory: its end record does not fit it")
     members = [entry for entry in entries if not entry.filename.endswith("/")]
     top = members[0].filename.partition("/")[0] + "/" if members else ""
     if not all(member.filename.startswith(top) for member in members):
@@ -147,13 +153,25 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
     return {record.name: record for record in records}
 
 
-def _end_records_agree(tail: bytes, entries: int) -> bool:
-    """torch checks the disk numbers and the counts, which zipfile passes over."""
+def _entries_agree(window: Window, offset: int, entries: list[zipfile.ZipInfo]) -> bool:
+    """torch checks each entry's lengths, disk and attributes, which zipfile passes over."""
+    for entry in entries:
+        window.seek(offset)
+        *lengths, disk, attributes = _DIRECTORY_ENTRY.unpack(window.read(_DIRECTORY_ENTRY.size))
+        if disk > 1 or (attributes & _IS_FOLDER and not entry.filename.endswith("/")):
+            return False
+        offset += _DIRECTORY_ENTRY.size + sum(lengths)
+    window.seek(offset)
+    return window.read(4) in (b"PK\x06\x06", b"PK\x05\x06")
+
+
+def _end_records_agree(tail: bytes, offset: int, entries: int) -> bool:
+    """torch checks the disk numbers, the counts and the zip64 locator, and zipfile may not."""
     if len(tail) < _END_RECORDS or not tail[-22:].startswith(b"PK\x05\x06"):
         return True  # a comment or other bytes follow them
     if tail.startswith(b"PK\x06\x06"):
-        counts = struct.unpack_from("<16xIIQQ20xI8xI", tail)
-        return counts == (0, 0, entries, entries, 0, 1)
+        length, *fields = struct.unpack_from("<4xQ4xIIQQ20xIQI", tail)
+        return bool(length >= _ZIP64_FIELDS and fields == [0, 0, entries, entries, 0, offset, 1])
     return entries >= 0xFFFF or struct.unpack("<HHHH", tail[-18:-10]) == (0, 0, entries, entries)
 
 
