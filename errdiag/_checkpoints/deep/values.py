@@ -42,7 +42,8 @@ _INTEGERS = {
 _largest = np.maximum.reduce
 
 _LEARNED = re.compile(r"(?i)(weight|kernel|embedding|exp_avg\w*|\b(mu|nu)\..*)$")
-_MASK = re.compile(r"(?i)mask|causal|alibi")
+_MASK = re.compile(r"(?i)(masks?|causal|alibi)(_?(bias|buffer|cache|value|\d+))?$")
+_MAYBE_MASK = re.compile(r"(?i)mask|causal|alibi")  # as are `mask_token` and `mask_decoder.bias`
 # Records of the best or the extreme so far start at infinity, and hold NaN until first set.
 _RECORD = re.compile(r"(?i)best|kth_value|metric|score|loss|early_?stop")
 _OBSERVER = re.compile(r"\b(min|max)_vals?$")
@@ -124,16 +125,17 @@ def _severity(tensor: Tensor, tally: Tally) -> Severity | None:
     name = tensor.name
     if _LEARNED.search(name):
         return "error"
-    is_small_record = tensor.elements <= _SMALL and _RECORD.search(name)
+    is_small_record = tensor.elements <= _SMALL and len(tensor.shape) < 2 and _RECORD.search(name)
     if _OBSERVER.search(name) or (is_small_record and not _OF_A_LAYER.search(name)):
         return "warning" if tally.nan else None
     if tally.nan:
         return "error"
-    if _MASK.search(".".join(name.split(".")[-2:])):
-        return None
     # Overflow has both signs and spares most values. The rest of a mask is zeros, or a bias.
-    if not tally.positive and tally.negative < tensor.elements:
-        if len(tensor.shape) > 1 and (not tally.ordinary or 4 * tally.negative >= tensor.elements):
+    masks = not tally.positive and (not tally.ordinary or 4 * tally.negative >= tensor.elements)
+    if _MASK.search(name) or (masks and _MAYBE_MASK.search(".".join(name.split(".")[-2:]))):
+        return None
+    if masks and tally.negative < tensor.elements:
+        if len(tensor.shape) > 1:
             return None
         if not tally.ordinary:
             return "warning"
