@@ -55,6 +55,11 @@ def stand_in(head: bytes) -> Damage | None:
     return None
 
 
+def reject_stand_in(file: Entry) -> None:
+    if damage := stand_in(file.read(0, HEAD)):
+        raise damage
+
+
 def explain(file: Entry, damage: Damage, *, binary: bool) -> Damage:
     """`damage`, or a plainer account of it."""
     head = file.read(0, HEAD)

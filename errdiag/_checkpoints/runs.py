@@ -63,6 +63,7 @@ def find_runs(folder: Entry, inspection: Inspection) -> Iterator[Run]:
             steps = in_resume_order(steps)
         elif folder.location.startswith(("gs://", "gcs://")):
             steps = list(map(_under_commit_file_protocol, steps))
+        _check_iteration(folder, inspection, steps)
         yield _with_pick(folder, steps)
 
 
@@ -131,6 +132,18 @@ def _under_commit_file_protocol(step: Step) -> Step:
     if _has(step.entry, "_CHECKPOINT_METADATA") and not _has(step.entry, "commit_success.txt"):
         return step._replace(passed_over="was never committed: it has no commit_success.txt")
     return step
+
+
+def _check_iteration(folder: Entry, inspection: Inspection, steps: list[Step]) -> None:
+    """Megatron does not fall back on another step."""
+    pointer = folder.find(_POINTERS[1])
+    if pointer is None or not steps[0].entry.name.startswith("iter_"):
+        return
+    tag = read_pointer(pointer)
+    if tag not in {"release", *(str(step.number) for step in steps)}:
+        text = f"names the iteration {tag}, which is missing" if tag else "is empty"
+        hint = "Restore that folder, or write the number of a good step to this file."
+        inspection.fail("bad-metadata", pointer.path, text, hint=hint)
 
 
 def _with_pick(folder: Entry, steps: list[Step]) -> Run:

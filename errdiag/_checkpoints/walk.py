@@ -6,6 +6,7 @@ import re
 
 from errdiag._checkpoints.contents import check_gathered, format_by_name, read_files
 from errdiag._checkpoints.formats import folder_checks
+from errdiag._checkpoints.imposters import reject_stand_in
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.runs import TEMPORARY, Run, find_runs
 from errdiag._checkpoints.storage import Entry
@@ -84,7 +85,16 @@ def _may_hold_tensors(entry: Entry) -> bool:
 
 
 def _check_files(files: list[Entry], inspection: Inspection) -> None:
+    series = set()
     for file, contents in read_files(inspection, files):
+        series.add(_series_of(file))
         inspection.tensors += contents.tensors
         if "rank" not in file.name:  # one rank's share of a weight may well be empty
             check_gathered(inspection, file.path, contents.tensors, sure=False)
+    # Neither name nor content says what an empty `model_1000` is, but a whole `model_900` does.
+    unknown = [f for f in files if f.path not in inspection.files and f.kind == "file"]
+    list(inspection.parse_all((f for f in unknown if _series_of(f) in series), reject_stand_in))
+
+
+def _series_of(file: Entry) -> str:
+    return re.sub(r"\d+", "0", file.name)

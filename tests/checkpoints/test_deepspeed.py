@@ -120,3 +120,25 @@ def test_inside_a_trainer_step_it_stands_in_for_the_optimizer(tmp_path):
         assert kit.details(kit.assert_clean(target))["latest_good"] == str(step)
     (step / "global_step4" / optimizer_file(1)).unlink()
     kit.only_error(tmp_path, "missing-shard")
+
+
+def test_the_model_file_and_the_partitions_are_from_one_step(tmp_path):
+    older, tag = save_tag(tmp_path, 2, 2), save_tag(tmp_path, 8, 2)
+    shutil.copy(older / "mp_rank_00_model_states.pt", tag)
+    finding = kit.only_error(tag, "shard-mismatch", deep=True)
+    assert finding.path.endswith("model_states.pt") and "from step 2" in finding.message
+    save_tag(tmp_path, 8, 2)
+    for rank in range(2):
+        shutil.copy(older / optimizer_file(rank), tag)
+    kit.only_warning(tag, "shard-mismatch", deep=True)  # as a reset of the optimizer looks so too
+    model = tag / "mp_rank_00_model_states.pt"
+    torch.save({**torch.load(model), "skipped_steps": 6}, model)
+    kit.assert_clean(tag)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_file_and_a_partition_in_each_others_place(tmp_path, order):
+    tag = save_tag(tmp_path, 4, 2)
+    source, target = (tag / "mp_rank_00_model_states.pt", tag / optimizer_file(1))[::order]
+    shutil.copy(source, target)
+    assert kit.only_error(tag, "wrong-content").path == str(target)

@@ -103,3 +103,13 @@ def test_flax_arrays_in_pieces_are_one_tensor(tmp_path, monkeypatch):
     path = kit.save_flax(tmp_path / "a.msgpack", {"params": {"kernel": kernel}})
     assert kit.listed(path) == {"params.kernel": ("float32", KERNEL.shape)}
     assert "2 infinite" in kit.only_error(path, "non-finite", deep=True).message
+
+
+@pytest.mark.parametrize("content", [b"", bytes(4096), kit.LFS_POINTER.encode()])
+def test_a_file_with_no_telling_name_is_known_by_its_series(tmp_path, content):
+    kit.save_flax(tmp_path / "model_900")
+    (tmp_path / "done_1000").write_bytes(content)
+    kit.assert_clean(tmp_path)
+    (file := tmp_path / "model_1000").write_bytes(content)
+    rule = "wrong-content" if content else "truncated"
+    assert kit.only_error(tmp_path, rule).path == str(file)

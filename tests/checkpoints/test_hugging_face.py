@@ -257,3 +257,29 @@ def test_each_process_needs_its_random_state(trainer_run):
     kit.save_torch(step / "rng_state_1.pth")
     kit.assert_clean(step, world_size=3)
     kit.only_warning(step, "world-size", world_size=4)
+
+
+def test_training_state_and_logs_do_not_stand_in_for_the_weights(trainer_run):
+    step = trainer_run / "checkpoint-12"
+    (step / "model.safetensors").unlink()
+    kit.write_json(step / "tokenizer" / "vocab.json", {"a": 0})
+    (step / "runs").mkdir()
+    assert kit.only_error(step, "missing-shard").path.endswith("model.safetensors")
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"):
+        (step / name).unlink()
+    final = step.rename(trainer_run / "final")
+    assert kit.only_error(final, "missing-shard").path.endswith("model.safetensors")
+
+
+def test_a_trainer_state_from_another_step(trainer_run):
+    shutil.copy(trainer_run / "checkpoint-8" / "trainer_state.json", trainer_run / "checkpoint-12")
+    assert "from step 8" in kit.only_warning(trainer_run, "shard-mismatch").message
+
+
+def test_a_tokenizer_that_did_not_arrive_whole(sharded):
+    kit.write_json(sharded / "tokenizer.json", {"model": {"vocab": {"a": 0, "b": 1}}})
+    kit.write_json(sharded / "vocab.json", ["a", "b"])
+    kit.assert_clean(sharded)
+    kit.cut(sharded / "tokenizer.json", 9)
+    (sharded / "tokenizer.model").write_text(kit.LFS_POINTER)
+    assert kit.rules(kit.check(sharded)) == ["truncated", "wrong-content"]

@@ -207,3 +207,31 @@ def test_without_tensorstore_it_says_what_to_install(saved, monkeypatch):
     with pytest.raises(errors.ConfigError) as raised:
         kit.check(saved / "ocdbt")
     assert "pip install tensorstore" in raised.value.hint
+
+
+def test_a_json_item_is_checked_though_no_record_lists_it(saved, copy_of):
+    step = copy_of(saved / "run" / "mine_1000")
+    (step / "_CHECKPOINT_METADATA").unlink()
+    kit.assert_clean(step)
+    kit.cut(file := step / "data" / "metadata", 1)
+    assert kit.only_error(step, "truncated").path == str(file)
+    for marker in step.rglob("commit_success.txt"):
+        marker.unlink()
+    file.write_text('{"epoch": ')
+    assert kit.only_error(step, "truncated").path == str(file)
+
+
+def test_clutter_does_not_stand_in_for_a_json_item(saved, copy_of):
+    file = (step := copy_of(saved / "run" / "mine_1000")) / "data" / "metadata"
+    file.rename(file.with_name(".DS_Store"))
+    assert kit.only_error(step, "missing-shard").path == str(file)
+
+
+def test_a_random_key_needs_both_its_folders(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.Composite(key=ocp.args.JaxRandomKeySave(jax.random.key(0))))
+    kit.assert_clean(tmp_path)
+    kit.cut(file := tmp_path / "1" / "key" / "jax_random_key_metadata" / "metadata", 1)
+    assert kit.only_error(tmp_path, "truncated").path == str(file)
+    shutil.rmtree(file.parent)
+    assert kit.only_error(tmp_path, "missing-shard").path == str(file.parent)

@@ -126,6 +126,13 @@ def test_megatrons_tracker_names_the_step(tmp_path):
     kit.only_warning(tmp_path, "uncommitted")
 
 
+def test_megatrons_tracker_names_a_step_that_is_gone(tmp_path):
+    save_run(tmp_path, "iter_{:07}/a.pt")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("200")
+    assert "iteration 200" in kit.only_error(tmp_path, "bad-metadata").message
+    assert kit.details(kit.check(tmp_path, latest_good=True))["latest_good"].endswith("0100")
+
+
 def test_latest_good_prints_only_a_path(errdiag, tmp_path):
     oldest, middle, newest = save_run(tmp_path / "run")
     kit.cut(newest)

@@ -39,6 +39,7 @@ _SHARD = r"-\d+-of-\d+"
 FOLDER_FORMATS = (
     FolderFormat("hub_cache", r"snapshots"),
     FolderFormat("orbax", rf"{ORBAX_TREE}|_CHECKPOINT_METADATA|orbax\.checkpoint|checkpoint"),
+    FolderFormat("orbax_items", r"metadata|metrics|(jax|np)_random_key(_metadata)?"),
     FolderFormat("easydel", r"tensorstore_index\.json|\w+_structure\.json|model|tx"),
     FolderFormat("dcp", r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+\.distcp"),
     FolderFormat("dcp_safetensors", rf"shard-\d+-.+{_SHARD}\.safetensors"),

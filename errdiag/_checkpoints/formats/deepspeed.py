@@ -30,6 +30,7 @@ class _Model(NamedTuple):
     slices: int | None  # the model-parallel size
     stage: int
     step: int | None
+    skipped: int | None  # the steps in which the gradients overflowed
     groups: list[dict[str, Shape]]
 
 
@@ -75,6 +76,14 @@ def _check_tag(folder: Entry, inspection: Inspection, files: list[Entry]) -> Non
     partitions: dict[tuple[int, int], _Partition] = {}
     for file, contents in read_files(inspection, files, "DeepSpeed"):
         _, rank, slice_number, kind = _parts(file)
+        if ("optimizer_state_dict" if kind == "optim" else "module") not in fields_of(
+            contents.data
+        ):
+            what = "optimizer state" if kind == "optim" else "module"
+            inspection.fail(
+                "wrong-content", file.path, f"is a torch.save file with no {what} in it"
+            )
+            continue
         if kind == "optim":
             partitions[rank, slice_number] = _partition(file, contents.data, inspection.config.deep)
             continue
@@ -96,6 +105,7 @@ def _check_tag(folder: Entry, inspection: Inspection, files: list[Entry]) -> Non
         mine = [found for (_, other), found in partitions.items() if other == slice_number]
         if rank == 0:
             _check_steps(inspection, {p.file: p.step for p in mine}, "the optimizer step")
+            _check_age(folder, inspection, model, {p.step for p in mine})
             if ranks == len(mine) and all(set(p.counts) == {ranks} for p in mine):
                 _check_lengths(folder, inspection, model, mine)
                 _check_fragments(inspection, model, mine)
@@ -149,6 +159,23 @@ def _check_steps(inspection: Inspection, steps: dict[Entry, float | None], what:
             inspection.fail("shard-mismatch", file.path, text)
 
 
+def _check_age(
+    folder: Entry, inspection: Inspection, model: _Model, steps: set[float | None]
+) -> None:
+    """The tag's number says which side is out of place, unless the user chose a tag."""
+    if len(steps) != 1 or (step := steps.pop()) is None or model.step is None:
+        return
+    text = f"is from step {model.step:,}, and the optimizer's partitions are from step {step:g}"
+    # Older releases step the optimizer once as they set it up.
+    if step > model.step + 1 and folder.name == f"global_step{step:.0f}":
+        inspection.fail("shard-mismatch", model.file.path, text)
+    elif not model.step - (model.skipped or 0) <= step <= model.step + 1:
+        hint = (
+            "The files may come from different saves, unless the optimizer was reset in this run."
+        )
+        inspection.fail("shard-mismatch", model.file.path, text, severity="warning", hint=hint)
+
+
 def _check_lengths(
     folder: Entry, inspection: Inspection, model: _Model, partitions: list[_Partition]
 ) -> None:
@@ -192,11 +219,11 @@ def _model(file: Entry, data: Any) -> _Model:
         {str(name): as_shape(shape) or () for name, shape in fields_of(group).items()}
         for group in (shapes if isinstance(shapes, list) else [])
     ]
-    ranks, slices, step = (
+    ranks, slices, step, skipped = (
         value if is_count(value := top.get(key)) else None
-        for key in ("dp_world_size", "mp_world_size", "global_steps")
+        for key in ("dp_world_size", "mp_world_size", "global_steps", "skipped_steps")
     )
-    return _Model(file, ranks, slices, stage if is_count(stage) else 0, step, groups)
+    return _Model(file, ranks, slices, stage if is_count(stage) else 0, step, skipped, groups)
 
 
 def _weights(model: _Model, tensors: list[Tensor], part: str) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ from errdiag._failure import Json
 
 _RECORD, _MARKER = "_CHECKPOINT_METADATA", "commit_success.txt"
 _TEMPORARY = ".orbax-checkpoint-tmp"
+_NO_CONTENT = re.compile(rf"{_RECORD}|{_MARKER}|\._.*|\.DS_Store")
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _OCDBT = re.compile(r"manifest\.ocdbt|ocdbt\.process_\w+")
 _TREE_HANDLER = re.compile(r"(?i).*(pytree|standard)\w*handler")
@@ -104,15 +105,17 @@ def _check_unlisted_items(folder: Entry, inspection: Inspection) -> None:
 
 
 def _check_item(item: Entry, inspection: Inspection, handler: str) -> None:
-    files = [file for name, file in item.children.items() if name not in (_MARKER, _RECORD)]
+    files = [f for f in item.children.values() if not _NO_CONTENT.fullmatch(f.name)]
     if _TREE_HANDLER.fullmatch(handler) or _is_tree(item):
         inspection.claim([item])
         _check_tree(item, inspection)
+    elif _JSON_HANDLER.fullmatch(handler):
+        if not files:
+            name = "metrics" if item.name == "metrics" else "metadata"
+            inspection.require(item, name, f"; it holds the item {item.name}")
+        list(inspection.parse_all(files, read_json, binary=False))
     elif not files:
         inspection.fail("missing-shard", item.path, "is an item with nothing in it")
-    elif _JSON_HANDLER.fullmatch(handler):
-        visible = [file for file in files if not file.name.startswith(".")]
-        list(inspection.parse_all(visible, read_json, binary=False))
 
 
 def _check_tree(folder: Entry, inspection: Inspection) -> None:

@@ -6,7 +6,7 @@ import re
 
 from errdiag._checkpoints.contents import read_files
 from errdiag._checkpoints.faults import Damage
-from errdiag._checkpoints.formats.transformers import WEIGHTS
+from errdiag._checkpoints.formats.transformers import WEIGHTS, may_hold_weights
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.json_files import read_object
 from errdiag._checkpoints.pickles import fields_of
@@ -31,13 +31,15 @@ def check(folder: Entry, inspection: Inspection) -> None:
         return  # the final model, which save_model writes without them
     inspection.formats["Hugging Face Trainer"] = None
     if state := folder.find("trainer_state.json"):
-        inspection.json(state, _read_state)
+        _check_state(folder, inspection, state)
     else:
         report_unfinished(folder, inspection)
     arguments = {}
     for _, contents in read_files(inspection, inspection.unclaimed(folder, r"training_args\.bin")):
         arguments = fields_of(contents.data)
-    if not has(_ANY_WEIGHTS) and not any(entry.is_folder for entry in folder.children.values()):
+    folders = (entry for entry in folder.children.values() if entry.is_folder)
+    if not has(_ANY_WEIGHTS) and not any(map(may_hold_weights, folders)):
+        inspection.claim(inspection.unclaimed(folder, r"(adapter_)?config\.json"))
         inspection.require(folder, "model.safetensors", ", and there are no other weights")
     if not state:
         return
@@ -57,6 +59,15 @@ def check(folder: Entry, inspection: Inspection) -> None:
 def report_unfinished(folder: Entry, inspection: Inspection) -> None:
     text = "is missing; the Trainer writes it last, so this save never finished"
     inspection.fail("uncommitted", folder.below("trainer_state.json"), text)
+
+
+def _check_state(folder: Entry, inspection: Inspection, file: Entry) -> None:
+    state = inspection.json(file, _read_state)
+    named = re.fullmatch(r"checkpoint-(\d{1,18})", folder.name)
+    if state and named and state["global_step"] != int(named[1]):
+        text = f"is from step {state['global_step']:,}, and lies in {folder.name}"
+        hint = "A resume counts on from that step. Unless the folder was renamed, copy it again."
+        inspection.fail("shard-mismatch", file.path, text, severity="warning", hint=hint)
 
 
 def _read_state(file: Entry) -> Json:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import re
 
+from errdiag._checkpoints import imposters
 from errdiag._checkpoints.contents import check_gathered, read_files
 from errdiag._checkpoints.formats import shard_index
 from errdiag._checkpoints.inspection import Inspection
+from errdiag._checkpoints.json_files import read_json
 from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.tensors import Tensor
 from errdiag._failure import Json, Severity
@@ -20,6 +22,10 @@ WEIGHTS = (
 _ANY_WEIGHTS = (
     r".+\.(safetensors|bin|msgpack|pt|pth|ckpt|h5|keras|onnx|gguf|npz|pkl|distcp|index\.json)"
 )
+_TRAINING_STATE = r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+"
+# Weights may lie in a folder below, but not in these or the numbered ones of sentence-transformers.
+_FOLDERS_WITHOUT_WEIGHTS = r"(\.|\d+_|tokenizer|optimizer).*|runs|logs?|wandb|tensorboard"
+_TOKENIZER = r"(tokenizer(_config)?|vocab|special_tokens_map)\.json|(spiece|tokenizer)\.model"
 _FRAMEWORKS = ("safetensors", "bin", "msgpack")
 
 
@@ -41,6 +47,9 @@ def check(folder: Entry, inspection: Inspection) -> None:
                 inspection.tensors += [Tensor(part, *tensor[1:]) for tensor in tensors]
                 _check_model(folder, inspection, name, tensors, configs)
                 found_any = True
+    if has_weights:
+        files = inspection.unclaimed(folder, _TOKENIZER)
+        list(inspection.parse_all(files, _probe_tokenizer, binary=False))
 
 
 def check_has_weights(
@@ -48,15 +57,25 @@ def check_has_weights(
 ) -> None:
     """For a folder whose `config` describes a model."""
     inspection.claim([folder.children[config]])
-    # Weights may lie in a folder below, but not in the numbered ones of sentence-transformers.
-    if not any(
-        re.fullmatch(_ANY_WEIGHTS, name) or (entry.is_folder and not re.match(r"\.|\d+_", name))
-        for name, entry in folder.children.items()
-    ):
+    if not any(map(may_hold_weights, folder.children.values())):
         expected = "adapter_model" if config.startswith("adapter") else "model"
         text = f"is missing: {config} has no weights beside it"
         path = folder.below(f"{expected}.safetensors")
         inspection.fail("missing-shard", path, text, severity=severity)
+
+
+def may_hold_weights(entry: Entry) -> bool:
+    if entry.is_folder:
+        return not re.fullmatch(_FOLDERS_WITHOUT_WEIGHTS, entry.name)
+    is_state = re.fullmatch(_TRAINING_STATE, entry.name)
+    return not is_state and re.fullmatch(_ANY_WEIGHTS, entry.name) is not None
+
+
+def _probe_tokenizer(file: Entry) -> None:
+    """Only its ends are read, as a vocabulary takes longer to parse than all the headers."""
+    imposters.reject_stand_in(file)
+    if file.name.endswith(".json") and file.read(max(file.size - 16, 0), 16).rstrip()[-1:] != b"}":
+        read_json(file)
 
 
 def _read_configs(folder: Entry, inspection: Inspection) -> dict[str, Json]:
