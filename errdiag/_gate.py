@@ -2,13 +2,39 @@
 
 from __future__ import annotations
 
-from errdiag._config import GateConfig
+import dataclasses
+from collections.abc import Sequence
+
+from errdiag._config import GateConfig, override
 from errdiag._report import Finding, Report
 from errdiag._text import counted, share
 from errdiag.errors import ConfigError
 
 # These concern the whole run, even where they name the index at which they were seen.
 _WHOLE_RUN_RULES = ("stream-ended", "length-mismatch", "duplicate-samples", "break-request")
+_SCANS = ("scan", "merge")
+
+
+def with_tolerances(
+    config: GateConfig,
+    command: str,
+    *,
+    max_failures: int | str | None,
+    fail_on: str | None,
+    ignore: Sequence[str],
+    baseline: str | None,
+) -> GateConfig:
+    """The config file's `gate` section, with the tolerances of one call laid over it."""
+    if command not in _SCANS:
+        # One file serves every command, and an allowance for images must not pass a lost shard.
+        config = dataclasses.replace(config, max_failures=None)
+    return override(
+        config,
+        max_failures=max_failures,
+        fail_on=fail_on,
+        ignore=[*config.ignore, *ignore],
+        baseline=baseline,
+    )
 
 
 class Gate:
@@ -17,6 +43,11 @@ class Gate:
     def __init__(self, config: GateConfig, command: str) -> None:
         self._config = config
         self._baseline = None
+        if command == "logs" and (allowance := config.allowance()) and allowance.is_share:
+            raise ConfigError(
+                f"max_failures cannot be {config.max_failures!r} for logs",
+                hint="Give a number of failures. Any share of the lines would pass a dead job.",
+            )
         if config.baseline is not None:
             self._baseline = _read_baseline(config.baseline, command)
 
@@ -26,10 +57,10 @@ class Gate:
         report.fail_on = config.fail_on
         for finding in report.findings:
             finding.tolerated = None
-        if _was_cut_short(report):
+        if reason := _why_nothing_is_tolerated(report):
             has_tolerance = config.ignore or self._baseline or config.max_failures is not None
             if has_tolerance and report.blocking:
-                report.notes.append("No tolerance applies, as the check was cut short.")
+                report.notes.append(f"No tolerance applies, as {reason}.")
             return report
         _ignore(report, config.ignore)
         if self._baseline:
@@ -42,7 +73,7 @@ def _read_baseline(path: str, command: str) -> Report:
     from errdiag._stored_report import read_report
 
     baseline = read_report(path, "baseline")
-    if baseline.command != command and {baseline.command, command} != {"scan", "merge"}:
+    if baseline.command != command and {baseline.command, command} != set(_SCANS):
         raise ConfigError(
             f"the baseline {path} is a report of `{baseline.command}`, not of `{command}`",
             hint="Give each command a baseline of its own, with --baseline.",
@@ -55,12 +86,15 @@ def _read_baseline(path: str, command: str) -> Report:
     return baseline
 
 
-def _was_cut_short(report: Report) -> bool:
-    """Incomplete, and not merely because the user's code asked for a clean stop."""
+def _why_nothing_is_tolerated(report: Report) -> str | None:
     found = {(finding.rule, finding.severity) for finding in report.findings}
-    if found & {("stream-ended", "error"), ("break-request", "error")}:
-        return True
-    return not report.complete and ("break-request", "warning") not in found
+    if ("no-good-step", "error") in found:
+        return "there is no step to resume from"
+    has_died = found & {("stream-ended", "error"), ("break-request", "error")}
+    has_stopped_cleanly = ("break-request", "warning") in found
+    if has_died or not (report.complete or has_stopped_cleanly):
+        return "the check was cut short"
+    return None
 
 
 def _ignore(report: Report, names: list[str]) -> None:
@@ -122,22 +156,29 @@ def _allow_failures(report: Report, config: GateConfig) -> None:
     if allowance is None or not report.blocking:
         return
     limit = f"--max-failures {config.max_failures}"
-    per_item = [finding for finding in report.blocking if _is_per_item(finding)]
-    if others := sorted({f.rule for f in report.blocking if not _is_per_item(f)}):
-        report.notes.append(
-            f"{limit} counts bad samples, batches and steps, and does not cover "
-            f"{', '.join(others)}."
-        )
-    if not per_item:
+    covered = report.blocking
+    if report.command in _SCANS:
+        if others := sorted({f.rule for f in covered if not _is_per_item(f)}):
+            report.notes.append(
+                f"{limit} counts bad samples, batches and steps, and does not cover "
+                f"{', '.join(others)}."
+            )
+        covered = list(filter(_is_per_item, covered))
+    if not covered:
         return
-    failed = _distinct_items(per_item, report)
-    amount = f"{counted(failed, report.unit)} ({share(failed, report.checked)})"
+    if report.command == "logs":
+        failed = sum(finding.count for finding in covered)
+        amount, has_all_failed = counted(failed, "failure"), False
+    else:
+        failed = _distinct_items(covered, report)
+        amount = f"{counted(failed, report.unit)} ({share(failed, report.checked)})"
+        has_all_failed = failed >= report.checked
     if failed > allowance.out_of(report.checked):
         report.notes.append(f"Over {limit}: {amount}.")
-    elif failed >= report.checked and not allowance.is_share:
+    elif has_all_failed and not allowance.is_share:
         report.notes.append(f"{limit} does not apply, as every {report.unit} checked has failed.")
     else:
-        for finding in per_item:
+        for finding in covered:
             finding.tolerated = f"within {limit}, with {amount} in all"
 
 
@@ -148,10 +189,14 @@ def _is_per_item(finding: Finding) -> bool:
 
 
 def _distinct_items(findings: list[Finding], report: Report) -> int:
-    """Exact, or too high where lists of indices are truncated and may overlap."""
-    listed = len({index for finding in findings for index in finding.indices})
-    unlisted = sum(f.count - len(f.indices) for f in findings if f.indices_truncated)
+    """Exact, or too high where findings do not list all their items, which may overlap."""
+    listed, unlisted = set[int | str](), 0
+    for finding in findings:
+        items: Sequence[int | str] = finding.indices or [finding.path or finding.fingerprint]
+        listed.update(items)
+        if finding.indices_truncated or not finding.indices:
+            unlisted += finding.count - len(items)
     if not unlisted:
-        return listed
+        return len(listed)
     warned = sum(finding.count for finding in findings if finding.severity != "error")
-    return min(listed + unlisted, report.failed + warned, report.checked)
+    return min(len(listed) + unlisted, report.failed + warned, report.checked)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from errdiag._config import Config, ErrorHandlingConfig, load_config, override
+from errdiag._config import Config, ErrorHandlingConfig, load_config
 from errdiag._failure import Severity
 from errdiag._files import StrPath
-from errdiag._gate import Gate
+from errdiag._gate import Gate, with_tolerances
 
 ConfigSource = StrPath | ErrorHandlingConfig | None
 
@@ -26,17 +26,18 @@ def make_gate(
     config: Config,
     command: str,
     *,
-    max_failures: int | str | None = None,
-    fail_on: Severity | None = None,
-    ignore: Sequence[str] = (),
-    baseline: StrPath | None = None,
+    max_failures: int | str | None,
+    fail_on: Severity | None,
+    ignore: Sequence[str],
+    baseline: StrPath | None,
 ) -> Gate:
     """The gate of the config file, with a call's own tolerances laid over it."""
-    section = override(
+    section = with_tolerances(
         config.gate,
+        command,
         max_failures=max_failures,
         fail_on=fail_on,
-        ignore=[*config.gate.ignore, *listed(ignore)],
+        ignore=listed(ignore),
         baseline=None if baseline is None else os.fspath(baseline),
     )
     return Gate(section, command)

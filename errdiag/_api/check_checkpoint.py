@@ -28,6 +28,7 @@ def check_checkpoint(
     write_manifest: StrPath | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    max_failures: int | str | None = None,
     fail_on: Severity | None = None,
     ignore: Sequence[str] = (),
     baseline: StrPath | None = None,
@@ -50,6 +51,7 @@ def check_checkpoint(
         write_manifest: Where to record such sums, if the checkpoint passes.
         workers: The number of threads that read tensor data.
         ray: The address of a Ray cluster that reads tensor data in their place, or "local".
+        max_failures: Pass with up to this many damaged files, or a share such as "5%".
         fail_on: "warning" makes warnings fail the report too.
         ignore: Rule ids and fingerprints to tolerate, also in choosing the newest good step.
         baseline: An earlier JSON report, whose findings are tolerated.
@@ -81,7 +83,14 @@ def check_checkpoint(
         write_manifest=_text(write_manifest),
         ignore=[*settings.gate.ignore, *listed(ignore)],
     )
-    gate = make_gate(settings, "check-ckpt", fail_on=fail_on, ignore=ignore, baseline=baseline)
+    gate = make_gate(
+        settings,
+        "check-ckpt",
+        max_failures=max_failures,
+        fail_on=fail_on,
+        ignore=ignore,
+        baseline=baseline,
+    )
     report = run_checkpoint_check(request, checkpoint, Monitor())
     if report.error:
         raise InvalidArgumentError(report.error.message, hint=report.error.hint)

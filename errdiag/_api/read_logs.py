@@ -17,6 +17,7 @@ from errdiag.errors import RunError
 def read_logs(
     paths: StrPath | Iterable[StrPath],
     *,
+    max_failures: int | None = None,
     fail_on: Severity | None = None,
     ignore: Sequence[str] = (),
     baseline: StrPath | None = None,
@@ -26,6 +27,7 @@ def read_logs(
 
     Args:
         paths: A log file or a folder of them, or several. `-` is standard input.
+        max_failures: Pass with up to this many failures.
         fail_on: With "warning", a failure that the job survived fails the report too.
         ignore: Rule ids and fingerprints to tolerate.
         baseline: A JSON report; only what is new since then fails.
@@ -39,7 +41,14 @@ def read_logs(
         errdiag.errors.ErrdiagError: If the logs are missing, empty, binary or unreadable.
     """
     settings = resolve_config(config)
-    gate = make_gate(settings, "logs", fail_on=fail_on, ignore=ignore, baseline=baseline)
+    gate = make_gate(
+        settings,
+        "logs",
+        max_failures=max_failures,
+        fail_on=fail_on,
+        ignore=ignore,
+        baseline=baseline,
+    )
     targets = [paths] if isinstance(paths, str | os.PathLike) else paths
     report = check_logs([os.fsdecode(path) for path in targets], settings, Monitor())
     if report.error:

@@ -112,8 +112,6 @@ def check_ckpt(
     )
     if prints_path and report.passed:
         step = report.details["checkpoint"]["latest_good"]
-        if step is None:  # a tolerance cannot make a step out of none
-            return 1
         with writing_to(sys.stdout):
             sys.stdout.buffer.write(os.fsencode(step) + b"\n")
     return report.exit_code

@@ -32,6 +32,7 @@ def logs(
     format_name: options.Format = "table",
     reports: options.Reports = None,
     quiet: options.Quiet = False,
+    max_failures: options.MaxFailures = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
     baseline: options.Baseline = None,
@@ -50,6 +51,6 @@ def logs(
         return check_logs(targets, settings, monitor, follow=follow)
 
     flags = options.SharedFlags(
-        config, format_name, reports, quiet, None, fail_on, ignore, baseline
+        config, format_name, reports, quiet, max_failures, fail_on, ignore, baseline
     )
     return run_check("logs", targets, flags, check).exit_code

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from errdiag._cli.monitor import TerminalMonitor
 from errdiag._cli.options import SharedFlags
 from errdiag._cli.output import Output
-from errdiag._config import Config, load_config, override
-from errdiag._gate import Gate
+from errdiag._config import Config, load_config
+from errdiag._gate import Gate, with_tolerances
 from errdiag._monitor import Monitor
 from errdiag._report import Refusal, Report
 from errdiag.errors import ErrdiagError
@@ -36,7 +36,7 @@ def run_check(
     monitor = Monitor()
     try:
         output.choose(flags.format, flags.reports or [], [*targets, *filter(None, [flags.config])])
-        config = configure(_with_gate_flags(load_config(flags.config), flags))
+        config = configure(_with_gate_flags(load_config(flags.config), command, flags))
         gate = Gate(config.gate, command)
         monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)
         gc.freeze()  # what has been imported stays; see __main__
@@ -71,12 +71,13 @@ def refused(command: str, targets: list[str], error: Exception) -> Report:
     )
 
 
-def _with_gate_flags(config: Config, flags: SharedFlags) -> Config:
-    gate = override(
+def _with_gate_flags(config: Config, command: str, flags: SharedFlags) -> Config:
+    gate = with_tolerances(
         config.gate,
+        command,
         max_failures=flags.max_failures,
         fail_on=flags.fail_on,
-        ignore=[*config.gate.ignore, *(flags.ignore or [])],
+        ignore=flags.ignore or [],
         baseline=flags.baseline,
     )
     return dataclasses.replace(config, gate=gate)

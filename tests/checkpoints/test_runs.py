@@ -149,6 +149,16 @@ def test_latest_good_prints_only_a_path(errdiag, tmp_path):
     assert "no step that passes" in process.stderr
 
 
+def test_no_tolerance_makes_a_step_good_or_passes_a_run_with_none(errdiag, tmp_path):
+    oldest, newest = save_run(tmp_path / "run", steps=(1, 2))
+    kit.cut(newest)
+    tolerant = ["check-ckpt", "run", "--latest-good", "--max-failures=9", "--ignore=no-good-step"]
+    assert errdiag(*tolerant).stdout == "run/step_1\n"
+    kit.cut(oldest)
+    notes = errdiag.report(*tolerant, exit=1)["notes"]
+    assert notes == ["No tolerance applies, as there is no step to resume from."]
+
+
 def test_latest_good_of_an_empty_folder_of_one_checkpoint_and_of_two_series(tmp_path):
     kit.only_error(tmp_path, "no-good-step", latest_good=True)
     path = kit.save_torch(tmp_path / "a.pt")

@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from command import valid
+from checkpoints import kit
+from command import ROOT, valid
 from junitparser import JUnitXml
 from made_reports import finding, report
 
@@ -133,6 +134,17 @@ def test_a_team_adopts_the_gate_and_it_catches_the_next_bad_sample(errdiag):
     errdiag.write("dataset.py", DATASET.format(bad={3, 17, 60}))
     assert "grew from 2 to 3" in errdiag.report("scan", "dataset.py", exit=1)["notes"][-1]
     errdiag.report("scan", "dataset.py", "--max-failures", "3%", exit=0)
+
+
+def test_the_config_files_allowance_is_for_scans_and_the_flag_for_every_command(errdiag):
+    kit.save_safetensors(errdiag.folder / "ckpt/a/model.safetensors")
+    kit.cut(kit.save_safetensors(errdiag.folder / "ckpt/b/model.safetensors"))
+    errdiag.write("errdiag.yaml", "gate:\n  max_failures: 90%\n")
+    for check in [("check-ckpt", "ckpt"), ("logs", str(ROOT / "sample_logs/nan-loss.log"))]:
+        errdiag.report(*check, exit=1)
+        errdiag.report(*check, "--max-failures", "0", exit=1)
+        [finding] = errdiag.report(*check, "--max-failures", "1", exit=0)["findings"]
+        assert finding["tolerated"].startswith("within --max-failures 1")
 
 
 def test_no_tolerance_passes_a_stream_that_died(errdiag):

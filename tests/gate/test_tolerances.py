@@ -80,10 +80,23 @@ def test_max_failures_never_covers_a_fault_of_the_whole(whole):
     assert f"does not cover {whole.rule}" in result.notes[0]
 
 
-@pytest.mark.parametrize("command", ["check-ckpt", "logs"])
-def test_an_allowance_for_samples_does_not_pass_a_checkpoint_or_a_dead_job(command):
-    result = report(finding(indices=[]), command=command, unit="file", failed=1)
-    assert not gated(result, max_failures=5).passed
+def test_max_failures_counts_the_files_of_a_checkpoint():
+    faults = [finding(n, [], count=1, path=f"ckpt/{n[0]}.bin") for n in ("a1", "a2", "b1")]
+    many = finding("c", [], count=7, path="ckpt/c.bin")
+    for findings, files in [(faults, 2), ([*faults, many], 9)]:
+        result = report(*findings, command="check-ckpt", unit="file", checked=100, failed=files)
+        assert not gated(result, max_failures=files - 1).passed
+        assert gated(result, max_failures=files).passed
+        assert gated(result, max_failures=f"{files}%").passed
+
+
+def test_max_failures_counts_the_failures_of_a_log_and_takes_no_share_of_its_lines():
+    result = report(finding(indices=[], count=3), command="logs", unit="line", checked=3, failed=1)
+    assert not gated(result, max_failures=2).passed
+    assert result.notes == ["Over --max-failures 2: 3 failures."]
+    assert gated(result, max_failures=3).passed
+    with pytest.raises(ConfigError, match="cannot be '1%' for logs"):
+        gated(result, max_failures="1%")
 
 
 def test_a_count_does_not_pass_a_scan_in_which_nothing_worked():
