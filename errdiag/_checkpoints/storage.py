@@ -17,8 +17,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Kind = Literal["file", "folder", "dangling", "special"]
 
-BLOCK = 1 << 19  # stays in a core's cache between the read and the checks
-REMOTE_BLOCK = 8 * BLOCK
+BLOCK = 1 << 20  # stays in cache between the read and the checks; smaller ones fight over the GIL
+REMOTE_BLOCK = 4 * BLOCK
 _REMOTE_BLOCKS_AHEAD = 3
 _REQUESTS_AT_ONCE = 16
 _RETRY_SLEEPS = (0.2, 1.0)
