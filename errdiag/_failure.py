@@ -62,6 +62,11 @@ class Failure:
     output: str | None = None  # the last that a dead process wrote
     traceback: str | None = None
 
+    @property
+    def messages(self) -> str:
+        """Its own, and that of its cause."""
+        return f"{self.message}\n{self.cause.message if self.cause else ''}"
+
     def to_dict(self) -> Json:
         return dataclasses.asdict(self)
 

@@ -6,6 +6,7 @@ gigabytes for its memo, or overflow the C stack while it hashes a nested key.
 
 from __future__ import annotations
 
+import pickle  # for the names of its opcodes alone
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -122,14 +123,14 @@ class _Machine:
         for _ in range(opcodes):
             code = read(1)
             # Half of all opcodes are these, and a call for each would double the time.
-            if code == b"\x94":
+            if code == pickle.MEMOIZE:
                 memo.append(self._stack[-1])
-            elif code == b"h":
+            elif code == pickle.BINGET:
                 slot = read(1)[0]
                 self._stack.append(memo[slot] if slot < len(memo) else self._odd_memo[slot])
-            elif code == b"K":
+            elif code == pickle.BININT1:
                 self._stack.append(read(1)[0])
-            elif code == b".":
+            elif code == pickle.STOP:
                 return True
             elif push := _PUSHES.get(code):
                 value = push(self)  # before the stack is chosen: popping a mark changes it
@@ -253,68 +254,68 @@ class _Machine:
 
 # The opcodes that push a value, and the others. `pickletools` documents them all.
 _PUSHES: dict[bytes, Callable[[_Machine], Any]] = {
-    b"N": lambda m: None,
-    b"\x88": lambda m: True,
-    b"\x89": lambda m: False,
-    b"M": lambda m: m.number("<H"),
-    b"J": lambda m: m.number("<i"),
-    b"G": lambda m: m.number(">d"),
-    b"I": lambda m: int(m.line()),
-    b"L": lambda m: int(m.line().rstrip("L")),
-    b"F": lambda m: float(m.line()),
-    b"\x8a": lambda m: int.from_bytes(m.data("B"), "little", signed=True),
-    b"\x8b": lambda m: Instance("int", m.data("<i")),
-    b"S": lambda m: m.line()[1:-1],
-    b"V": lambda m: m.line(),
-    b"U": lambda m: m.data("B").decode("latin-1"),
-    b"T": lambda m: m.data("<i").decode("latin-1"),
-    b"\x8c": lambda m: m.text("B"),
-    b"X": lambda m: m.text("<I"),
-    b"\x8d": lambda m: m.text("<Q"),
-    b"C": lambda m: m.data("B"),
-    b"B": lambda m: m.data("<I"),
-    b"\x8e": lambda m: m.data("<Q"),
-    b"\x96": lambda m: m.data("<Q"),
-    b")": lambda m: (),
-    b"\x85": lambda m: (m.pop(),),
-    b"\x86": lambda m: m.pop_some(2),
-    b"\x87": lambda m: m.pop_some(3),
-    b"t": lambda m: tuple(m.pop_mark()),
-    b"]": lambda m: [],
-    b"l": _Machine.pop_mark,
-    b"\x8f": lambda m: [],  # a set, whose members need no hashing this way
-    b"\x91": _Machine.pop_mark,
-    b"}": lambda m: {},
-    b"d": _Machine.new_dict,
-    b"2": _Machine.top,
-    b"j": lambda m: m.recall(m.number("<I")),
-    b"g": lambda m: m.recall(int(m.line())),
-    b"c": lambda m: m.named(m.line(), m.line()),
-    b"\x93": lambda m: m.named(*m.pop_some(2)),
-    b"\x82": lambda m: m.named("extension", str(m.number("B"))),
-    b"\x83": lambda m: m.named("extension", str(m.number("<H"))),
-    b"\x84": lambda m: m.named("extension", str(m.number("<i"))),
-    b"R": lambda m: _call(*m.pop_some(2)),
-    b"\x81": lambda m: _call(*m.pop_some(2)),
-    b"\x92": lambda m: _call(*m.pop_some(3)[:2]),
-    b"i": lambda m: _call(m.named(m.line(), m.line()), tuple(m.pop_mark())),
-    b"o": _Machine.from_marked_class,
-    b"Q": lambda m: m.reference(m.pop()),
-    b"P": lambda m: m.reference(m.line()),
+    pickle.NONE: lambda m: None,
+    pickle.NEWTRUE: lambda m: True,
+    pickle.NEWFALSE: lambda m: False,
+    pickle.BININT2: lambda m: m.number("<H"),
+    pickle.BININT: lambda m: m.number("<i"),
+    pickle.BINFLOAT: lambda m: m.number(">d"),
+    pickle.INT: lambda m: int(m.line()),
+    pickle.LONG: lambda m: int(m.line().rstrip("L")),
+    pickle.FLOAT: lambda m: float(m.line()),
+    pickle.LONG1: lambda m: int.from_bytes(m.data("B"), "little", signed=True),
+    pickle.LONG4: lambda m: Instance("int", m.data("<i")),
+    pickle.STRING: lambda m: m.line()[1:-1],
+    pickle.UNICODE: lambda m: m.line(),
+    pickle.SHORT_BINSTRING: lambda m: m.data("B").decode("latin-1"),
+    pickle.BINSTRING: lambda m: m.data("<i").decode("latin-1"),
+    pickle.SHORT_BINUNICODE: lambda m: m.text("B"),
+    pickle.BINUNICODE: lambda m: m.text("<I"),
+    pickle.BINUNICODE8: lambda m: m.text("<Q"),
+    pickle.SHORT_BINBYTES: lambda m: m.data("B"),
+    pickle.BINBYTES: lambda m: m.data("<I"),
+    pickle.BINBYTES8: lambda m: m.data("<Q"),
+    pickle.BYTEARRAY8: lambda m: m.data("<Q"),
+    pickle.EMPTY_TUPLE: lambda m: (),
+    pickle.TUPLE1: lambda m: (m.pop(),),
+    pickle.TUPLE2: lambda m: m.pop_some(2),
+    pickle.TUPLE3: lambda m: m.pop_some(3),
+    pickle.TUPLE: lambda m: tuple(m.pop_mark()),
+    pickle.EMPTY_LIST: lambda m: [],
+    pickle.LIST: _Machine.pop_mark,
+    pickle.EMPTY_SET: lambda m: [],  # a set, whose members need no hashing this way
+    pickle.FROZENSET: _Machine.pop_mark,
+    pickle.EMPTY_DICT: lambda m: {},
+    pickle.DICT: _Machine.new_dict,
+    pickle.DUP: _Machine.top,
+    pickle.LONG_BINGET: lambda m: m.recall(m.number("<I")),
+    pickle.GET: lambda m: m.recall(int(m.line())),
+    pickle.GLOBAL: lambda m: m.named(m.line(), m.line()),
+    pickle.STACK_GLOBAL: lambda m: m.named(*m.pop_some(2)),
+    pickle.EXT1: lambda m: m.named("extension", str(m.number("B"))),
+    pickle.EXT2: lambda m: m.named("extension", str(m.number("<H"))),
+    pickle.EXT4: lambda m: m.named("extension", str(m.number("<i"))),
+    pickle.REDUCE: lambda m: _call(*m.pop_some(2)),
+    pickle.NEWOBJ: lambda m: _call(*m.pop_some(2)),
+    pickle.NEWOBJ_EX: lambda m: _call(*m.pop_some(3)[:2]),
+    pickle.INST: lambda m: _call(m.named(m.line(), m.line()), tuple(m.pop_mark())),
+    pickle.OBJ: _Machine.from_marked_class,
+    pickle.BINPERSID: lambda m: m.reference(m.pop()),
+    pickle.PERSID: lambda m: m.reference(m.line()),
 }
 _ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
-    b"\x80": _Machine.protocol,
-    b"\x95": _Machine.frame,
-    b"(": _Machine.mark,
-    b"0": _Machine.discard,
-    b"1": _Machine.pop_mark,
-    b"q": lambda m: m.remember(m.number("B")),
-    b"r": lambda m: m.remember(m.number("<I")),
-    b"p": lambda m: m.remember(int(m.line())),
-    b"a": lambda m: m.extend([m.pop()]),
-    b"e": lambda m: m.extend(m.pop_mark()),
-    b"\x90": lambda m: m.extend(m.pop_mark()),
-    b"s": lambda m: m.update(m.pop_some(2)),
-    b"u": lambda m: m.update(m.pop_mark()),
-    b"b": _Machine.build,
+    pickle.PROTO: _Machine.protocol,
+    pickle.FRAME: _Machine.frame,
+    pickle.MARK: _Machine.mark,
+    pickle.POP: _Machine.discard,
+    pickle.POP_MARK: _Machine.pop_mark,
+    pickle.BINPUT: lambda m: m.remember(m.number("B")),
+    pickle.LONG_BINPUT: lambda m: m.remember(m.number("<I")),
+    pickle.PUT: lambda m: m.remember(int(m.line())),
+    pickle.APPEND: lambda m: m.extend([m.pop()]),
+    pickle.APPENDS: lambda m: m.extend(m.pop_mark()),
+    pickle.ADDITEMS: lambda m: m.extend(m.pop_mark()),
+    pickle.SETITEM: lambda m: m.update(m.pop_some(2)),
+    pickle.SETITEMS: lambda m: m.update(m.pop_mark()),
+    pickle.BUILD: _Machine.build,
 }

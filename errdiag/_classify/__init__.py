@@ -9,12 +9,16 @@ from typing import NamedTuple
 from errdiag._classify import data_faults, model_faults, system_faults
 from errdiag._classify.exception_types import BY_ERRNO, BY_TYPE, EXPLICIT_TYPES
 from errdiag._classify.signature import matcher
+from errdiag._failure import Failure
 
 SIGNATURES = (*system_faults.SIGNATURES, *model_faults.SIGNATURES, *data_faults.SIGNATURES)
 
 find_signature = matcher(SIGNATURES)
 
 _ERRNO = re.compile(r"\[Errno (-?\d{1,6})\]")
+_ABOUT_NON_FINITE = re.compile(
+    r"(?<![a-z])(?:nans?|infs?|infinity|infinite(?! loop)|(?:non|not)[- _]?finite)(?![a-z])", re.I
+)
 
 
 class Diagnosis(NamedTuple):
@@ -43,3 +47,7 @@ def diagnose(exception_type: str, message: str, base_types: tuple[str, ...] = ()
 def is_break_request(error: BaseException) -> bool:
     """Ours or EasyDeL's, which is known by name so that it need not be imported."""
     return any(c.__name__ in ("BreakRequest", "EasyDeLBreakRequest") for c in type(error).__mro__)
+
+
+def mentions_non_finite(failure: Failure) -> bool:
+    return _ABOUT_NON_FINITE.search(failure.messages) is not None

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 
 from errdiag._config import Config
 from errdiag._failure import Json
-from errdiag._logs.blame import Verdict, judge
+from errdiag._logs.files.job import JobLogs
+from errdiag._logs.files.sources import STDIN
 from errdiag._logs.findings import findings_of
 from errdiag._logs.headline import headline
-from errdiag._logs.job import Job
-from errdiag._logs.sources import STDIN
+from errdiag._logs.judging.blame import Verdict, judge
 from errdiag._monitor import Monitor, Progress
 from errdiag._report import Finding, Refusal, Report
 from errdiag._text import counted
@@ -31,7 +31,7 @@ def check_logs(
         raise ConfigError(
             "no log was named", hint="Name files or folders, or - for standard input."
         )
-    job = Job(targets, config.error_handling.exception_location_traceback_depth, follow=follow)
+    job = JobLogs(targets, config.error_handling.exception_location_traceback_depth, follow=follow)
     try:
         _read(job, monitor)
     finally:
@@ -41,7 +41,7 @@ def check_logs(
     return _report(job, monitor.stop_signal)
 
 
-def _read(job: Job, monitor: Monitor) -> None:
+def _read(job: JobLogs, monitor: Monitor) -> None:
     display = _Display(job, monitor)
     may_gain_files = job.follows and any(map(os.path.isdir, job.targets))
     job.discover()
@@ -64,7 +64,7 @@ def _read(job: Job, monitor: Monitor) -> None:
 class _Display:
     """Feeds the live table, and spends at most a tenth of the time on judging for it."""
 
-    def __init__(self, job: Job, monitor: Monitor) -> None:
+    def __init__(self, job: JobLogs, monitor: Monitor) -> None:
         self._job, self._monitor = job, monitor
         self._findings: list[Finding] = []
         self._judged_lines = 0
@@ -92,7 +92,7 @@ class _Display:
         )
 
 
-def _nothing_to_read(job: Job) -> ConfigError:
+def _nothing_to_read(job: JobLogs) -> ConfigError:
     what = "standard input" if job.targets == [STDIN] else ", ".join(job.targets[:3])
     if damage := job.damage():
         return ConfigError(damage, hint="Copy the file again.")
@@ -106,7 +106,7 @@ def _nothing_to_read(job: Job) -> ConfigError:
     )
 
 
-def _report(job: Job, signal: int | None) -> Report:
+def _report(job: JobLogs, signal: int | None) -> Report:
     verdict = judge(job.logs)
     findings = findings_of(verdict)
     report = Report(
@@ -131,7 +131,7 @@ def _report(job: Job, signal: int | None) -> Report:
     return report
 
 
-def _details(job: Job, verdict: Verdict) -> Json:
+def _details(job: JobLogs, verdict: Verdict) -> Json:
     root = verdict.root
     return {
         "files": [{"path": r.log.path, "lines": r.skimmer.lines} for r in job.readers],
@@ -141,7 +141,7 @@ def _details(job: Job, verdict: Verdict) -> Json:
     }
 
 
-def _blind_spots(job: Job, verdict: Verdict) -> Iterator[str]:
+def _blind_spots(job: JobLogs, verdict: Verdict) -> Iterator[str]:
     if job.skipped:
         yield f"{counted(len(job.skipped), 'binary file')}, such as {job.skipped[0]}."
     if forgotten := sum(log.forgotten for log in job.logs):

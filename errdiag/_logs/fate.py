@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 
 from errdiag._logs.incident import Gravity, Incident
-from errdiag._logs.roster import Roster
-from errdiag._logs.vitals import CONVINCING_BEATS, Vitals
+from errdiag._logs.parsing.roster import Roster
+from errdiag._logs.parsing.vitals import CONVINCING_BEATS, Vitals
 from errdiag._stacks import looks_like_library
 
 

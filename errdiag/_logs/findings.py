@@ -8,9 +8,9 @@ from itertools import islice
 
 from errdiag._grouping import group_key, rank_findings, to_finding
 from errdiag._logs.advice import as_advice, general_hint
-from errdiag._logs.blame import Verdict
 from errdiag._logs.fate import Fate
-from errdiag._logs.record import ECHOES, Record
+from errdiag._logs.judging.blame import Verdict
+from errdiag._logs.judging.record import ECHOES, Record
 from errdiag._report import Finding
 from errdiag._rules import RULES
 

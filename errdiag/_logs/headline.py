@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from itertools import islice
 
 from errdiag._logs.advice import as_advice
-from errdiag._logs.blame import Verdict
-from errdiag._logs.record import Record
-from errdiag._logs.silence import Roll
+from errdiag._logs.judging.blame import Verdict
+from errdiag._logs.judging.record import Record
+from errdiag._logs.judging.silence import Roll
 from errdiag._ranges import IndexSet, format_ranges
 from errdiag._report import Finding
 from errdiag._text import counted, one_line

@@ -11,7 +11,7 @@ from errdiag._scan.supervision.deaths import tidy_output
 from errdiag._scan.supervision.pool import Pool
 
 
-class Interrupted(Exception):
+class LoadInterrupted(Exception):
     """A signal came before the target had loaded."""
 
 
@@ -29,4 +29,4 @@ def load_first(pool: Pool, monitor: Monitor) -> tuple[Loaded, float]:
                 return event, time.monotonic() - started
             if isinstance(event, Refused):
                 raise TargetRefused.of(event)
-    raise Interrupted
+    raise LoadInterrupted

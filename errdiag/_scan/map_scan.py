@@ -124,7 +124,7 @@ class MapScan:
             tally.groups.add(flaky, index)
         self._state.tally.merge(tally)
         if results.stop:
-            self._stop_at(*results.stop)
+            self._stop_at(results.stop.index, results.stop.reason)
 
     def _on_death(self, worker: Worker, death: Death) -> None:
         self._order_sizes.pop(worker, None)

@@ -83,11 +83,19 @@ class StepRecord:
     failed: bool
 
 
+@dataclass(frozen=True)
+class Stop:
+    """Where the scan must end, and why."""
+
+    index: int
+    reason: str
+
+
 @dataclass
 class Results:
     tally: Tally
     finished: bool = False
-    stop: tuple[int, str] | None = None  # the index at which the scan must end, and why
+    stop: Stop | None = None
     next_index: int = 0  # of a stream
     exhausted: bool = False  # the stream came to its own end
     lanes: list[Lane] = field(default_factory=list)

@@ -13,7 +13,7 @@ from errdiag._monitor import Monitor
 from errdiag._ranges import IndexSet
 from errdiag._report import Report
 from errdiag._scan.job import Job, split_target
-from errdiag._scan.loading import Interrupted, load_first
+from errdiag._scan.loading import LoadInterrupted, load_first
 from errdiag._scan.map_scan import MapScan
 from errdiag._scan.merge import shard_details
 from errdiag._scan.protocol import Loaded
@@ -74,7 +74,7 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
             from errdiag._scan.cluster.driver import scan_on_ray
 
             state = scan_on_ray(request.ray, job, plan, monitor)
-    except Interrupted:
+    except LoadInterrupted:
         report = Report(command="scan", targets=[request.target], complete=False)
         report.stop_reason, report.signal = "interrupted while loading", monitor.stop_signal
         return report

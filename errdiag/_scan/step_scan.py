@@ -59,7 +59,7 @@ class StepScan:
         self._is_finished = results.finished
         state.exhausted = state.ran_dry = results.exhausted
         if results.stop:
-            state.stop(results.stop[1], results.stop[0])
+            state.stop(results.stop.reason, results.stop.index)
         if results.step:
             self._record(results.step)
             if results.poisoned:

@@ -32,7 +32,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
                     state.tally.merge(event.tally)
                     next_index[worker] = event.next_index
                     if event.stop:
-                        state.stop(event.stop[1], event.stop[0])
+                        state.stop(event.stop.reason, event.stop.index)
                     if event.finished:
                         del reading[worker]
                         contents += event.lanes

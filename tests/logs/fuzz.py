@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from logs import log_kit as kit
 
 import errdiag
-from errdiag._logs.log import PHRASES
+from errdiag._logs.parsing.log import PHRASES
 from errdiag._render import FORMATS, render
 
 MEMORY_BYTES = 600 << 20

@@ -34,9 +34,10 @@ from logs.log_kit import (
 from errdiag import ErrorHandlingConfig, errors, read_logs
 from errdiag._classify import SIGNATURES
 from errdiag._config import Config
-from errdiag._logs import check_logs, skimmer
-from errdiag._logs.log import PHRASES
-from errdiag._logs.sieve import SHORTEST_PHRASE, Sieve
+from errdiag._logs import check_logs
+from errdiag._logs.files import skimmer
+from errdiag._logs.files.sieve import SHORTEST_PHRASE, Sieve
+from errdiag._logs.parsing.log import PHRASES
 from errdiag._monitor import Monitor
 
 SAMPLE = (SAMPLES / "bad-record.log").read_bytes()
@@ -214,7 +215,7 @@ def test_skimming_finds_what_reading_every_line_does(tmp_path, monkeypatch, stor
     whole = read(tmp_path, log)
     for name, size in (("CHUNK", 700), ("HEAD_BYTES", 100), ("TAIL_BYTES", 100)):
         monkeypatch.setattr(skimmer, name, size)
-    monkeypatch.setattr("errdiag._logs.sources.CHUNK", 700)
+    monkeypatch.setattr("errdiag._logs.files.sources.CHUNK", 700)
     skimmed = read(tmp_path, log)
     assert whole.findings
     assert (places(skimmed), skimmed.checked) == (places(whole), len(log))

@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec as P
 from steps.jax_training import as_written, training
 from steps.stepping import batches, scan
 
-from errdiag._scan.steps.jax_disturb import Disturber
-from errdiag._scan.steps.jax_interpreter import Interpreter
+from errdiag._scan.steps.for_jax.disturb import Disturber
+from errdiag._scan.steps.for_jax.interpreter import Interpreter
 
 jax.config.update("jax_num_cpu_devices", 4)
 GRID = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))

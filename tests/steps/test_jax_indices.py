@@ -19,6 +19,13 @@ def one_index(w, b):
     return w[b["ids"][1]] ** 2  # born
 
 
+def in_a_function_named_as_jax_names_its_own(w, b):
+    def get(at):
+        return w[at]  # born
+
+    return get(b["ids"][1]) ** 2
+
+
 def under_vmap(w, b):
     return jax.vmap(lambda at: w[at])(b["ids"]).sum()  # born
 
@@ -80,6 +87,7 @@ def before_a_normalisation(w, b):
     [
         plain_indexing,
         one_index,
+        in_a_function_named_as_jax_names_its_own,
         under_vmap,
         two_axes,
         in_a_scan,

@@ -8,7 +8,7 @@ import pytest
 from steps.jax_training import as_written, donating, training
 from steps.stepping import batches, scan
 
-from errdiag._scan.steps import jax_hooks
+from errdiag._scan.steps.for_jax import hooks
 
 
 def log_of_zero(w, b):
@@ -344,8 +344,8 @@ def test_a_step_compiled_ahead_of_time_is_reported_without_a_line():
 
 
 def test_a_jax_whose_hooks_have_changed_still_reports_and_goes_on(monkeypatch):
-    monkeypatch.delattr(jax_hooks, "observe_compiled_calls")
-    monkeypatch.delattr(jax_hooks, "intercepting")
+    monkeypatch.delattr(hooks, "observe_compiled_calls")
+    monkeypatch.delattr(hooks, "intercepting")
     scanned = scan(*training(log_of_zero, wrap=donating), batches(y=0))
     assert "the replay failed with AttributeError" in scanned.only_failure().message
     assert "cannot watch this release of JAX" in scanned.caveats[0]

@@ -12,7 +12,7 @@ from itertools import groupby
 import numpy as np
 
 from errdiag._checkpoints.deep.jobs import Job
-from errdiag._checkpoints.deep.values import Tally, count_non_finite
+from errdiag._checkpoints.deep.values import NonFiniteCount, count_non_finite
 from errdiag._checkpoints.deep.zeros import PAGE, SECTOR, ZeroRun, zero_runs
 from errdiag._checkpoints.faults import Damage, OverLimit
 from errdiag._checkpoints.storage import BLOCK, REMOTE_BLOCK, Reader
@@ -30,12 +30,12 @@ class Result:
     """Plain facts. They are judged once all are in, as a tensor or a hole may span tasks."""
 
     errors: list[tuple[str, Exception]] = field(default_factory=list)
-    tallies: dict[Tensor, Tally] = field(default_factory=dict)
+    tallies: dict[Tensor, NonFiniteCount] = field(default_factory=dict)
     zero_runs: dict[str, list[ZeroRun]] = field(default_factory=dict)
     spans: dict[str, list[Span]] = field(default_factory=dict)  # that were searched for zeros
     digests: dict[str, str] = field(default_factory=dict)
 
-    def count(self, tensor: Tensor, tally: Tally) -> None:
+    def count(self, tensor: Tensor, tally: NonFiniteCount) -> None:
         if self.tallies.setdefault(tensor, tally) is not tally:
             self.tallies[tensor].add(tally)
 

@@ -56,7 +56,7 @@ _HINT = (
 
 
 @dataclass
-class Tally:
+class NonFiniteCount:
     """The values of one tensor that are not finite. `path` is the first file that has one."""
 
     path: str
@@ -65,7 +65,7 @@ class Tally:
     negative: int = 0
     ordinary: int = 0  # finite and not zero, in the blocks that have the others
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: NonFiniteCount) -> None:
         self.path = min(self.path, other.path)
         self.nan += other.nan
         self.positive += other.positive
@@ -77,12 +77,14 @@ def has_values_to_check(dtype: str) -> bool:
     return dtype in _FLOATS or dtype in _ONLY_NAN
 
 
-def count_non_finite(block: memoryview, span: Span, position: int, path: str) -> Tally | None:
+def count_non_finite(
+    block: memoryview, span: Span, position: int, path: str
+) -> NonFiniteCount | None:
     """`block` starts `position` bytes into `span`, at the start of an element."""
     dtype = span.tensor.dtype
     if dtype in _ONLY_NAN:
         nan = np.count_nonzero(np.frombuffer(block, np.uint8) == _ONLY_NAN[dtype])
-        return Tally(path, int(nan)) if nan else None
+        return NonFiniteCount(path, int(nan)) if nan else None
     if dtype not in _FLOATS or not block:
         return None
     size, least, has_infinity = _FLOATS[dtype]
@@ -96,7 +98,7 @@ def count_non_finite(block: memoryview, span: Span, position: int, path: str) ->
         bits = bits[_in_view(span, position // size, len(bits), item_size(dtype) // size)]
     magnitudes = bits & unsigned.type(sign - 1)
     special = int(np.count_nonzero(magnitudes >= unsigned.type(least)))
-    tally = Tally(path, ordinary=int(np.count_nonzero(magnitudes)) - special)
+    tally = NonFiniteCount(path, ordinary=int(np.count_nonzero(magnitudes)) - special)
     if has_infinity:
         tally.positive = int(np.count_nonzero(bits == unsigned.type(least)))
         tally.negative = int(np.count_nonzero(bits == unsigned.type(sign | least)))
@@ -104,7 +106,7 @@ def count_non_finite(block: memoryview, span: Span, position: int, path: str) ->
     return tally if special else None
 
 
-def judge_values(tensor: Tensor, tally: Tally) -> Fault | None:
+def judge_values(tensor: Tensor, tally: NonFiniteCount) -> Fault | None:
     """None where such values are there by design."""
     name, infinite = tensor.name, tally.positive + tally.negative
     severity = _severity(tensor, tally)
@@ -121,7 +123,7 @@ def judge_values(tensor: Tensor, tally: Tally) -> Fault | None:
     return Fault("non-finite", tally.path, text, name, severity, "tensor", _HINT)
 
 
-def _severity(tensor: Tensor, tally: Tally) -> Severity | None:
+def _severity(tensor: Tensor, tally: NonFiniteCount) -> Severity | None:
     name = tensor.name
     if _LEARNED.search(name):
         return "error"

@@ -16,7 +16,7 @@ from errdiag._scan.cluster.code import SMALL_FILE_BYTES, Code
 from errdiag._scan.cluster.node import News, NodeScan
 from errdiag._scan.job import Job, split_target
 from errdiag._scan.ledger import Backlog
-from errdiag._scan.loading import Interrupted
+from errdiag._scan.loading import LoadInterrupted
 from errdiag._scan.map_scan import differing_copy
 from errdiag._scan.protocol import Loaded, Refused
 from errdiag._scan.state import Planner, ScanState, TargetRefused
@@ -73,7 +73,7 @@ class _Driver:
                 for call in self._ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
                     self._take_answer(calls[call])
         if self._state is None:
-            raise Interrupted
+            raise LoadInterrupted
         self._state.save_progress(True)
         for note in self._notes:
             self._state.note(note)

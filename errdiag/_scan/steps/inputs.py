@@ -12,7 +12,7 @@ import numpy as np
 from errdiag._scan.steps.arrays import Array, count_non_finite, size_of, to_host, widened
 from errdiag._scan.steps.numpy_events import NumPyEvents
 from errdiag._scan.steps.objects import Leaf
-from errdiag._scan.steps.provenance import Labels, Ledger, Origin, Source
+from errdiag._scan.steps.provenance import Labels, Origin, OriginLedger, Source
 
 _REMEMBERED = 64
 _LARGEST_REMEMBERED = 1 << 20  # elements
@@ -23,7 +23,7 @@ class Inputs:
     """`float()`, NumPy and the frameworks' own conversions make new objects of old values, so a
     value is recognised by where its NaN and infinities lie."""
 
-    def __init__(self, ledger: Ledger, state: Sequence[Leaf], events: NumPyEvents) -> None:
+    def __init__(self, ledger: OriginLedger, state: Sequence[Leaf], events: NumPyEvents) -> None:
         self._ledger, self._events = ledger, events
         self._given = list(_spoiled(state, "state"))
         self._recent: deque[tuple[Array, Labels]] = deque(maxlen=_REMEMBERED)

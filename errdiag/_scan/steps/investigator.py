@@ -23,7 +23,7 @@ from errdiag._scan.steps.sites import Site
 from errdiag._scan.steps.timeline import Timeline
 
 if TYPE_CHECKING:
-    from errdiag._scan.steps.jax_watch import Suspicion
+    from errdiag._scan.steps.for_jax.watch import Suspicion
 
 # Indices that are masked on purpose recur in every step, and clearing them takes two replays.
 MOST_CLEARINGS = 16

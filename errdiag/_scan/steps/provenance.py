@@ -61,7 +61,7 @@ class Operation:
     index_fault: Callable[[], str | None] = lambda: None
 
 
-class Ledger:
+class OriginLedger:
     def __init__(self) -> None:
         self.step: int | None = None
         self._origins: list[Origin] = []

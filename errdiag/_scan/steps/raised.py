@@ -6,14 +6,11 @@ import dataclasses
 import re
 
 from errdiag._capture import failure_from_exception
-from errdiag._classify import is_break_request
+from errdiag._classify import is_break_request, mentions_non_finite
 from errdiag._failure import Failure, Location
 from errdiag._scan.steps.replay import spoiled_variables
 from errdiag._stacks import choose_locations, is_user_file
 
-_ABOUT_NON_FINITE = re.compile(
-    r"(?<![a-z])(?:nans?|infs?|infinity|infinite(?! loop)|(?:non|not)[- _]?finite)(?![a-z])", re.I
-)
 # After one of these, every later call of the device fails in the same way.
 _STICKY = re.compile(
     r"device-side assert|illegal (?:memory access|instruction)|misaligned address"
@@ -38,17 +35,9 @@ def describe_error(error: BaseException, depth: int, step: Location | None) -> F
     return failure
 
 
-def mentions_non_finite(failure: Failure) -> bool:
-    return _ABOUT_NON_FINITE.search(_all_text(failure)) is not None
-
-
 def poisons_the_process(failure: Failure) -> bool:
-    return _STICKY.search(_all_text(failure)) is not None
+    return _STICKY.search(failure.messages) is not None
 
 
 def _saw_a_bad_loss(error: BaseException, failure: Failure) -> bool:
     return not poisons_the_process(failure) and bool(spoiled_variables(error, only_the_loss=True))
-
-
-def _all_text(failure: Failure) -> str:
-    return f"{failure.message}\n{failure.cause.message if failure.cause else ''}"

@@ -23,7 +23,7 @@ from errdiag._scan.steps.inputs import Inputs
 from errdiag._scan.steps.judge import Key
 from errdiag._scan.steps.numpy_events import NumPyEvents
 from errdiag._scan.steps.objects import leaves_of
-from errdiag._scan.steps.provenance import Ledger, Origin, ReplayStopped
+from errdiag._scan.steps.provenance import Origin, OriginLedger, ReplayStopped
 from errdiag._scan.steps.results import is_named_loss
 from errdiag._scan.steps.timeline import Timeline
 from errdiag._stacks import is_user_file
@@ -69,8 +69,8 @@ class Replay:
 
     def harmful_indices(self) -> list[Origin]:
         """The lookups out of range whose values reach a result of the step."""
-        from errdiag._scan.steps.jax_disturb import Disturber
-        from errdiag._scan.steps.jax_interpreter import Interpreter
+        from errdiag._scan.steps.for_jax.disturb import Disturber
+        from errdiag._scan.steps.for_jax.interpreter import Interpreter
 
         def digest(disturber: Disturber) -> bytes:
             batch = self._timeline.rewind()
@@ -127,7 +127,7 @@ class _Tracers:
     def __init__(
         self, timeline: Timeline, events: NumPyEvents, check_time: Callable[[], None]
     ) -> None:
-        self._ledger = Ledger()
+        self._ledger = OriginLedger()
         state = timeline.leaves() + timeline.gradients()
         self._inputs = Inputs(self._ledger, state, events)
         self._origins: dict[str | None, Any] = {}
@@ -135,13 +135,13 @@ class _Tracers:
         # A JAX that cannot be traced must not cost a PyTorch step its line.
         values = (leaf.value for leaf in state)
         if "jax" in sys.modules and (_can_trace_jax() or "jax" in map(kind_of, values)):
-            from errdiag._scan.steps.jax_interpreter import Interpreter
-            from errdiag._scan.steps.jax_origins import JaxOrigins
+            from errdiag._scan.steps.for_jax.interpreter import Interpreter
+            from errdiag._scan.steps.for_jax.origins import JaxOrigins
 
             self._origins["jax"] = JaxOrigins(self._ledger, self._inputs)
             self._contexts.append(Interpreter(self._origins["jax"], check_time).active)
         if "torch" in sys.modules:
-            from errdiag._scan.steps.torch_origins import TorchOrigins
+            from errdiag._scan.steps.for_torch.origins import TorchOrigins
 
             self._origins["torch"] = TorchOrigins(self._ledger, self._inputs, check_time)
             self._contexts.append(self._origins["torch"].active)
@@ -165,9 +165,9 @@ class _Tracers:
 
 def _can_trace_jax() -> bool:
     try:
-        from errdiag._scan.steps import jax_hooks
+        from errdiag._scan.steps.for_jax import hooks
 
-        with jax_hooks.intercepting(lambda *_: []):
+        with hooks.intercepting(lambda *_: []):
             return True
     except Exception:
         return False

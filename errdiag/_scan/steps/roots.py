@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from errdiag._failure import Location
 from errdiag._scan.steps.objects import Walk, attributes_of, is_holder, is_user_class, items_of
 from errdiag._stacks import is_user_file
 
@@ -60,6 +61,11 @@ def user_function(step: Any) -> FunctionType | None:
         else:
             step = next(_wrapped(step), type(step).__call__)
     return None
+
+
+def definition_of(step: Any) -> Location | None:
+    code = function.__code__ if (function := user_function(step)) else None
+    return Location(code.co_filename, code.co_firstlineno, code.co_name) if code else None
 
 
 class _Search:

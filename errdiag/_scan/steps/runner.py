@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from errdiag._classify import mentions_non_finite
 from errdiag._config import Config
-from errdiag._failure import Location
 from errdiag._scan.import_hooks import when_imported
 from errdiag._scan.steps import raised
 from errdiag._scan.steps.arrays import kind_of, to_float
@@ -21,12 +21,12 @@ from errdiag._scan.steps.judge import Judge, Key, by_key
 from errdiag._scan.steps.numpy_events import NumPyEvents
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.results import find_loss, metrics_of, split_result, takes_a_state
-from errdiag._scan.steps.roots import user_function
+from errdiag._scan.steps.roots import definition_of
 from errdiag._scan.steps.timeline import Timeline
 from errdiag.errors import ConfigError
 
 if TYPE_CHECKING:
-    from errdiag._scan.steps.jax_watch import JaxWatch
+    from errdiag._scan.steps.for_jax.watch import JaxWatch
 
 
 class StepRunner:
@@ -146,9 +146,9 @@ class StepRunner:
     def _describe_exception(self, outcome: StepOutcome) -> None:
         error = outcome.exception
         assert error is not None
-        failure = raised.describe_error(error, self._depth, _definition(self._step))
+        failure = raised.describe_error(error, self._depth, definition_of(self._step))
         outcome.poisoned = raised.poisons_the_process(failure)
-        is_for_a_nan = failure.severity == "error" or raised.mentions_non_finite(failure)
+        is_for_a_nan = failure.severity == "error" or mentions_non_finite(failure)
         if is_for_a_nan and not outcome.poisoned:
             failure = self._investigator.with_origin(failure, type(error))
         outcome.failures.append(failure)
@@ -179,7 +179,7 @@ class StepRunner:
 
     def _start_watching(self, _: ModuleType) -> None:
         try:
-            from errdiag._scan.steps.jax_watch import JaxWatch
+            from errdiag._scan.steps.for_jax.watch import JaxWatch
 
             self._watch = JaxWatch(self._recompiles, self._caveats)
             if self._step_under_way:  # it is the step itself that imports JAX
@@ -209,9 +209,3 @@ def _wait_for(results: dict[Key, object]) -> Exception | None:
     except Exception as error:
         return error
     return None
-
-
-def _definition(step: Any) -> Location | None:
-    function = user_function(step)
-    code = function.__code__ if function else None
-    return Location(code.co_filename, code.co_firstlineno, code.co_name) if code else None

@@ -223,7 +223,7 @@ class _JaxArray(_Saved):
         if array.is_deleted():
             self.original = lambda: array
             return
-        from errdiag._scan.steps.jax_host import HostArray
+        from errdiag._scan.steps.for_jax.host import HostArray
 
         self._sharding = array.sharding if getattr(array, "committed", True) else None
         self._weak = getattr(array, "weak_type", False)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-import re
 import types
 from collections import defaultdict
 from typing import Any
 
 from errdiag._capture import failure_from_exception, format_traceback, live_frames
-from errdiag._classify import is_break_request
+from errdiag._classify import is_break_request, mentions_non_finite
 from errdiag._failure import Failure
 from errdiag._grouping import Group
 from errdiag._ranges import IndexSet
-from errdiag._scan.protocol import IDLE, POSITION, Results, Say
+from errdiag._scan.protocol import IDLE, POSITION, Results, Say, Stop
 from errdiag._scan.tally import SLOWEST_KEPT, Tally
 from errdiag._scan.worker import debugger
 from errdiag._scan.worker.context import context_of
@@ -31,7 +30,6 @@ REPORT_SECONDS = 0.2
 _PROMPT_FAILURES = 2000  # this many are sent at once, lest the next sample kill the process
 _MOST_FIELDS = 200
 _LAZY_RESULTS = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
-_NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinite|infinity|non.?finite|not finite)\b", re.I)
 
 
 class Examiner:
@@ -53,7 +51,7 @@ class Examiner:
         self.tally = Tally()
         self.slow_bar = 0.0  # an item that took longer than this is among the slowest
         self.is_urgent = False  # there is news that should not wait
-        self.stop: tuple[int, str] | None = None
+        self.stop: Stop | None = None
         self.touched: list[Group] = []  # the groups of the current item's errors
 
     def collect_warnings(self) -> None:
@@ -107,7 +105,7 @@ class Examiner:
         if not is_break_request(error):
             return failure_from_exception(error, self._depth, rule)
         failure = failure_from_exception(error, self._depth, "break-request")
-        if _NON_FINITE_WORDS.search(failure.message):
+        if mentions_non_finite(failure):
             hint = "The run stopped itself for a value that is not finite. Find where it is made."
             return dataclasses.replace(failure, severity="error", hint=hint)
         return failure
@@ -159,7 +157,7 @@ class Examiner:
         return group
 
     def stop_at(self, index: int, reason: str) -> None:
-        self.stop = self.stop or (index, reason)
+        self.stop = self.stop or Stop(index, reason)
         self.is_urgent = True
 
     def results(self, done: list[int], seconds: float) -> Results:

@@ -33,10 +33,9 @@ class Target:
     def step_at(self) -> Location | None:
         if self.step is None:
             return None
-        from errdiag._scan.steps.roots import user_function
+        from errdiag._scan.steps.roots import definition_of
 
-        code = getattr(user_function(self.step), "__code__", None)
-        return code and Location(code.co_filename, code.co_firstlineno, code.co_name)
+        return definition_of(self.step)
 
 
 def load_target(job: Job) -> Target:

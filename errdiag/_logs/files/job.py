@@ -6,10 +6,10 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from errdiag._logs.log import Log
-from errdiag._logs.roster import ATTEMPT_FOLDER, Roster
-from errdiag._logs.skimmer import SharedSieve, Skimmer
-from errdiag._logs.sources import STDIN, NotText, Source, find_logs
+from errdiag._logs.files.skimmer import SharedSieve, Skimmer
+from errdiag._logs.files.sources import STDIN, NotText, Source, find_logs
+from errdiag._logs.parsing.log import Log
+from errdiag._logs.parsing.roster import ATTEMPT_FOLDER, Roster
 from errdiag.errors import ConfigError
 
 _INCIDENTS_IN_ALL = 16_000
@@ -17,7 +17,7 @@ _FEWEST_INCIDENTS = 16  # for each file, however many there are
 
 
 @dataclass
-class Reader:
+class LogReader:
     source: Source
     skimmer: Skimmer
     log: Log
@@ -25,9 +25,9 @@ class Reader:
     is_done: bool = False
 
 
-class Job:
+class JobLogs:
     def __init__(self, targets: Sequence[str], depth: int, *, follow: bool) -> None:
-        self.readers: list[Reader] = []
+        self.readers: list[LogReader] = []
         self.skipped: list[str] = []  # the binary files found in folders
         self.targets = list(targets)
         self._depth = depth
@@ -68,7 +68,7 @@ class Job:
             home = os.path.dirname(path) if ATTEMPT_FOLDER.match(path) else path
             roster = self._rosters.setdefault(home, Roster(name))
             log = Log(name, roster, self._depth, capacity)
-            self.readers.append(Reader(source, Skimmer(log, self._sieve), log, is_named))
+            self.readers.append(LogReader(source, Skimmer(log, self._sieve), log, is_named))
         has_master = any("master-0" in os.path.basename(path) for path in self._rosters)
         for roster in self._rosters.values():
             roster.stands_alone, roster.has_master = len(self._rosters) == 1, has_master
@@ -96,7 +96,7 @@ class Job:
             reader.skimmer.catch_up(final=True)
             reader.source.release()
 
-    def _read(self, reader: Reader) -> Iterator[None]:
+    def _read(self, reader: LogReader) -> Iterator[None]:
         source = reader.source
         if self.follows and not reader.is_done and source.was_replaced():
             reader.is_done = True  # what it held stays in the report

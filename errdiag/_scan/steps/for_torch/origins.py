@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from errdiag._failure import Location
-from errdiag._scan.steps import torch_flow
 from errdiag._scan.steps.arrays import count_non_finite, is_inexact
+from errdiag._scan.steps.for_torch import flow
+from errdiag._scan.steps.for_torch.flow import Call
 from errdiag._scan.steps.inputs import Inputs
-from errdiag._scan.steps.provenance import Labels, Ledger, Operation
+from errdiag._scan.steps.provenance import Labels, Operation, OriginLedger
 from errdiag._scan.steps.sites import Site, current_frames
-from errdiag._scan.steps.torch_flow import Call
 
 # Their results hold whatever was in that memory before.
 _UNINITIALISED = re.compile(r"(?:new_)?empty|resize_|set_$")
@@ -31,7 +31,9 @@ _FRAME = re.compile(r'\s*File "(.+)", line (\d+), in (.+)')
 class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
     """Labels are kept by storage, which views and in-place writes share."""
 
-    def __init__(self, ledger: Ledger, inputs: Inputs, check_time: Callable[[], None]) -> None:
+    def __init__(
+        self, ledger: OriginLedger, inputs: Inputs, check_time: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._ledger, self._inputs, self._check_time = ledger, inputs, check_time
         self._storages = WeakIdKeyDictionary()  # a flat array of labels for each, or None
@@ -96,10 +98,10 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
             call.operands(),
             functools.cache(lambda: _site(node, call)),
             backward=node is not None,
-            elementwise=torch_flow.is_elementwise(call),
-            moves=torch_flow.only_moves(call),
+            elementwise=flow.is_elementwise(call),
+            moves=flow.only_moves(call),
         )
-        inherited = torch_flow.inherited(call, result, self._operand_labels)
+        inherited = flow.inherited(call, result, self._operand_labels)
         return self._ledger.follow(operation, result, inherited)
 
     def _operand_labels(self, operand: Any) -> Labels | None:

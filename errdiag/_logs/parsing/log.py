@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from errdiag._logs import dumps, launchers, messages, roster, tracebacks, vitals
-from errdiag._logs.accusations import Accusations
-from errdiag._logs.chain import Chain
-from errdiag._logs.columns import Columns
 from errdiag._logs.fate import Fate, fate_of
 from errdiag._logs.incident import Gravity, Incident, Pulse
 from errdiag._logs.lines import Line, Speaker, parse_line
-from errdiag._logs.losses import Losses
-from errdiag._logs.store import Store
-from errdiag._logs.unwrap import incidents_of
+from errdiag._logs.parsing import dumps, launchers, messages, roster, tracebacks, vitals
+from errdiag._logs.parsing.accusations import Accusations
+from errdiag._logs.parsing.chain import Chain
+from errdiag._logs.parsing.columns import Columns
+from errdiag._logs.parsing.losses import Losses
+from errdiag._logs.parsing.store import Store
+from errdiag._logs.parsing.unwrap import incidents_of
 
 #: A line of a large log is parsed if it holds one of these, or follows one that does.
 PHRASES = tuple(

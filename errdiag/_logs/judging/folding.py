@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from errdiag._grouping import group_key
-from errdiag._logs.exits import match_exits, newsworthy, with_memory_kills
 from errdiag._logs.fate import Fate
 from errdiag._logs.incident import Gravity
-from errdiag._logs.record import ECHOES, Record
+from errdiag._logs.judging.exits import match_exits, newsworthy, with_memory_kills
+from errdiag._logs.judging.record import ECHOES, Record
 
 
 def fold(records: Iterable[Record]) -> list[Record]:
@@ -20,8 +20,8 @@ def fold(records: Iterable[Record]) -> list[Record]:
     exits = match_exits([record for record in records if record.role == "exit"], told)
     stories: dict[Hashable, list[Record]] = defaultdict(list)
     for record in told:
-        is_the_job_s = record.is_loss or record.role == "stop"
-        stories[record if is_the_job_s else record.process].append(record)
+        is_job_wide = record.is_loss or record.role == "stop"
+        stories[record if is_job_wide else record.process].append(record)
     told = [record for story in stories.values() for record in _point_of(story)]
     return with_memory_kills(told + newsworthy(exits, told))
 

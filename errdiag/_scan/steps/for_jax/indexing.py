@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import jax
 import numpy as np
 
 from errdiag._scan.steps.arrays import type_text
-from errdiag._scan.steps.jax_host import HostArray
-from errdiag._scan.steps.jax_values import Primitive
+from errdiag._scan.steps.for_jax.host import HostArray
+from errdiag._scan.steps.for_jax.values import Primitive
 
 INDEXING = frozenset({"gather", "dynamic_slice", "dynamic_update_slice"})
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _Mode = jax.lax.GatherScatterMode
 
 
@@ -38,7 +40,7 @@ def is_silent(step: Primitive, dtype: Any) -> bool:
         return _has_default_fill(step, dtype)
     if mode == _Mode.PROMISE_IN_BOUNDS:
         return True
-    functions = {frame.function for frame in step.scope.own_frames() if "jax" in frame.file}
+    functions = {at.function for at in step.scope.own_frames() if at.file.startswith(_JAX_FOLDER)}
     if "get" in functions:  # x.at[i].get(mode="clip")
         return False
     # vmap turns x[i] into a gather that clips; any other such gather was asked to.

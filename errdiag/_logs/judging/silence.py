@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from errdiag._failure import Failure
-from errdiag._logs.accusations import Charge
 from errdiag._logs.fate import Fate
 from errdiag._logs.incident import Gravity, Incident, quoted
-from errdiag._logs.log import Log
-from errdiag._logs.record import Record
-from errdiag._logs.roster import ATTEMPT_FOLDER, MOST_RANKS
+from errdiag._logs.judging.record import Record
+from errdiag._logs.parsing.accusations import Charge
+from errdiag._logs.parsing.log import Log
+from errdiag._logs.parsing.roster import ATTEMPT_FOLDER, MOST_RANKS
 from errdiag._report import Evidence
 
 _STUCK = (

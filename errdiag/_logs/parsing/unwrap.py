@@ -11,8 +11,6 @@ from errdiag._classify.signature import Role
 from errdiag._failure import Cause, Failure, Location
 from errdiag._grouping import group_key
 from errdiag._logs.advice import next_command
-from errdiag._logs.chain import Block, Chain
-from errdiag._logs.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
 from errdiag._logs.incident import (
     MESSAGE_CHARACTERS,
     Gravity,
@@ -23,8 +21,10 @@ from errdiag._logs.incident import (
     user_locations,
     with_named_rank,
 )
-from errdiag._logs.interleaving import ends_in_collective
 from errdiag._logs.lines import Line, Speaker
+from errdiag._logs.parsing.chain import Block, Chain
+from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
+from errdiag._logs.parsing.interleaving import ends_in_collective
 from errdiag._text import clip
 
 #: They only say that something else failed.

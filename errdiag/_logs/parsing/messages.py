@@ -18,7 +18,7 @@ from errdiag._logs.incident import (
     with_named_rank,
 )
 from errdiag._logs.lines import NOBODY, Line
-from errdiag._logs.tracebacks import looks_like_exception
+from errdiag._logs.parsing.tracebacks import looks_like_exception
 from errdiag._text import clip
 
 _STANDALONE = [row for row in SIGNATURES if row.standalone]

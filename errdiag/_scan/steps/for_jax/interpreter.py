@@ -9,16 +9,15 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from errdiag._scan.steps import jax_hooks as hooks
-from errdiag._scan.steps import jax_shards
 from errdiag._scan.steps.arrays import kind_of
-from errdiag._scan.steps.jax_hooks import Program, Scope
-from errdiag._scan.steps.jax_host import HostArray
-from errdiag._scan.steps.jax_values import Primitive, Value, rearranged
+from errdiag._scan.steps.for_jax import hooks, shards
+from errdiag._scan.steps.for_jax.hooks import Program, Scope
+from errdiag._scan.steps.for_jax.host import HostArray
+from errdiag._scan.steps.for_jax.values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
 
 # Running code is a generator, which pauses at a collective until the other shards have reached it.
-Running = Generator[jax_shards.Request, list[Value], list[Value]]
+Running = Generator[shards.Request, list[Value], list[Value]]
 
 
 class Observer(Protocol):
@@ -91,11 +90,13 @@ class Interpreter:
             case hooks.While() as loop:
                 return (yield from self._while(loop, operands, step.scope))
             case hooks.ShardMap() as mapped:
-                shards = jax_shards.Shards(mapped, self._operate)
-                bodies = [self._run(mapped.body, own, step.scope) for own in shards.split(operands)]
-                return (yield from shards.run(bodies))
-        if step.name in jax_shards.COLLECTIVES:
-            return (yield jax_shards.Request(step, operands))
+                lockstep = shards.Shards(mapped, self._operate)
+                bodies = [
+                    self._run(mapped.body, own, step.scope) for own in lockstep.split(operands)
+                ]
+                return (yield from lockstep.run(bodies))
+        if step.name in shards.COLLECTIVES:
+            return (yield shards.Request(step, operands))
         if step.name in hooks.PLACEMENTS:
             return operands
         return [] if step.name in hooks.PRINTS else self._operate(step, operands)

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 from errdiag._failure import Location
-from errdiag._scan.steps import jax_hooks as hooks
 from errdiag._scan.steps.arrays import kind_of
-from errdiag._scan.steps.jax_probe import Extremes, Probe
+from errdiag._scan.steps.for_jax import hooks
+from errdiag._scan.steps.for_jax.probe import Extremes, Probe
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.sites import Site, current_frames
 from errdiag._stacks import is_user_file

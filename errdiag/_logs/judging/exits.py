@@ -6,10 +6,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
-from errdiag._logs.endings import memory_kill
 from errdiag._logs.fate import Fate
 from errdiag._logs.incident import Gravity
-from errdiag._logs.record import ECHOES, Record
+from errdiag._logs.judging.record import ECHOES, Record
+from errdiag._logs.parsing.endings import memory_kill
 
 _SIGABRT, _SIGKILL, _SIGTERM = -6, -9, -15
 _MOST_UNRANKED = 64
@@ -30,9 +30,9 @@ def _once_each(exits: list[Record]) -> list[Record]:
     return list(kept.values())
 
 
-def _explains(record: Record, exit: Record) -> bool:
-    """Whether a process that said `record` would end as `exit` says."""
-    code, own_code = exit.incident.exit_code or 0, record.incident.exit_code
+def _explains(record: Record, ending: Record) -> bool:
+    """Whether a process that said `record` would end as `ending` says."""
+    code, own_code = ending.incident.exit_code or 0, record.incident.exit_code
     if record.is_loss or record.role == "stop":
         return False
     if own_code is not None:
@@ -49,41 +49,41 @@ def _match_by_rank(exits: list[Record], told: list[Record]) -> list[Record]:
     for record in told:
         by_rank[record.process].append(record)
     left = []
-    for exit in exits:
-        own = by_rank.get(exit.process, ()) if exit.ranks else ()
-        if fitting := [record for record in own if _explains(record, exit)]:
-            max(fitting, key=lambda r: (r.incident.gravity, r.number)).absorb(exit)
+    for ending in exits:
+        own = by_rank.get(ending.process, ()) if ending.ranks else ()
+        if fitting := [record for record in own if _explains(record, ending)]:
+            max(fitting, key=lambda r: (r.incident.gravity, r.number)).absorb(ending)
         else:
-            left.append(exit)
+            left.append(ending)
     return left
 
 
 def _match_unranked(exits: list[Record], told: list[Record]) -> list[Record]:
     """Give a traceback that names no rank one that the launcher saw fail without a word."""
     waiting: dict[Hashable, list[Record]] = defaultdict(list)
-    for exit in sorted(exits, key=lambda r: (not r.first_seen, r.incident.retold, r.number)):
-        if exit.ranks:
-            waiting[exit.log.roster].append(exit)
+    for ending in sorted(exits, key=lambda r: (not r.first_seen, r.incident.retold, r.number)):
+        if ending.ranks:
+            waiting[ending.log.roster].append(ending)
     unranked = [record for record in told if not record.ranks and record.log.roster in waiting]
     unranked.sort(key=lambda r: (r.fate is Fate.OPEN, r.role in (*ECHOES, "symptom"), r.number))
     matched: set[Record] = set()
     for record in unranked[:_MOST_UNRANKED]:
         tasks = record.incident.line.speaker.task
         fitting = [
-            exit
-            for exit in waiting[record.log.roster]
-            if exit not in matched
-            and tasks in (None, exit.incident.who.task)
-            and _explains(record, exit)
+            ending
+            for ending in waiting[record.log.roster]
+            if ending not in matched
+            and tasks in (None, ending.incident.who.task)
+            and _explains(record, ending)
         ]
         taken = fitting[: record.incident.count] if record.incident.has_traceback else fitting
         if len(taken) < len(fitting) and record.role not in ECHOES:
             record.doubts.append(_RANK_BY_LAUNCHER)
-        for exit in taken:
-            record.ranks |= exit.ranks
-            record.absorb(exit)
-            matched.add(exit)
-    return [exit for exit in exits if exit not in matched]
+        for ending in taken:
+            record.ranks |= ending.ranks
+            record.absorb(ending)
+            matched.add(ending)
+    return [ending for ending in exits if ending not in matched]
 
 
 def newsworthy(exits: list[Record], told: list[Record]) -> list[Record]:
@@ -93,20 +93,20 @@ def newsworthy(exits: list[Record], told: list[Record]) -> list[Record]:
     """
     in_order = sorted(told, key=lambda r: (r.incident.gravity, r.number))
     last_words = {r.log.roster: r for r in in_order if not r.is_loss and not r.is_mild}
-    ranked = [exit for exit in exits if exit.ranks and not exit.incident.retold]
+    ranked = [ending for ending in exits if ending.ranks and not ending.incident.retold]
     codes = {record.incident.exit_code for record in (*told, *ranked)}
     is_stopped = any(record.role == "stop" for record in told)
     news = []
-    for exit in exits:
-        code = exit.incident.exit_code or 0
-        is_ordered = is_stopped and code in (_SIGKILL, _SIGTERM) and exit.kind != "memory-kill"
-        if exit.incident.retold or is_ordered:
+    for ending in exits:
+        code = ending.incident.exit_code or 0
+        is_ordered = is_stopped and code in (_SIGKILL, _SIGTERM) and ending.kind != "memory-kill"
+        if ending.incident.retold or is_ordered:
             continue
-        witness = last_words.get(exit.log.roster) or next(iter(ranked), None)
-        if witness and not exit.ranks and (code > 0 or code == _SIGABRT):
-            witness.absorb(exit)
-        elif exit.ranks or code not in codes or exit.kind == "memory-kill":
-            news.append(exit)
+        witness = last_words.get(ending.log.roster) or next(iter(ranked), None)
+        if witness and not ending.ranks and (code > 0 or code == _SIGABRT):
+            witness.absorb(ending)
+        elif ending.ranks or code not in codes or ending.kind == "memory-kill":
+            news.append(ending)
     return news
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from errdiag._failure import Failure, Location
 from errdiag._logs.advice import next_command
-from errdiag._logs.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._logs.incident import Gravity, Incident, Pulse, quoted, user_locations
 from errdiag._logs.lines import TRACEBACK, Line, Speaker
+from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident
 
 PHRASES = ("fatal python error", "windows fatal exception", "(most recent call first):\n  file")
 

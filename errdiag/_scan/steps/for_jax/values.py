@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from errdiag._scan.steps.jax_hooks import Scope
-from errdiag._scan.steps.jax_host import HostArray
+from errdiag._scan.steps.for_jax.hooks import Scope
+from errdiag._scan.steps.for_jax.host import HostArray
 from errdiag._scan.steps.provenance import Labels
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from errdiag._scan.steps import jax_hooks, jax_indexing
 from errdiag._scan.steps.arrays import count_non_finite, is_inexact, is_reference, surely_finite
+from errdiag._scan.steps.for_jax import hooks, indexing
+from errdiag._scan.steps.for_jax.values import Primitive, Value
 from errdiag._scan.steps.inputs import Inputs
-from errdiag._scan.steps.jax_values import Primitive, Value
 from errdiag._scan.steps.provenance import (
     Labels,
-    Ledger,
     Operation,
+    OriginLedger,
     along,
     greatest,
     nearest,
@@ -47,7 +47,7 @@ _RUNNING_TOTALS = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cum
 class JaxOrigins:
     """The interpreter's observer that labels non-finite elements."""
 
-    def __init__(self, ledger: Ledger, inputs: Inputs) -> None:
+    def __init__(self, ledger: OriginLedger, inputs: Inputs) -> None:
         self._ledger, self._inputs = ledger, inputs
         self._held: dict[int, Labels] = {}  # by the id of an array that the user's Python holds
 
@@ -79,7 +79,7 @@ class JaxOrigins:
             backward=step.scope.backward,
             elementwise=step.name in _ELEMENTWISE or step.name in _CONVERSIONS,
             moves=step.name in _MOVES or step.name in _CONVERSIONS,
-            index_fault=lambda: jax_indexing.describe_fault(step, arrays),
+            index_fault=lambda: indexing.describe_fault(step, arrays),
         )
         inherited = _inherited(step, operands, results)
         return [
@@ -124,7 +124,7 @@ def _inherited(step: Primitive, operands: list[Value], results: list[Any]) -> Se
 def _moved(step: Primitive, operands: list[Value]) -> list[Labels]:
     """The operation itself shows where the labels go."""
     params = step.params | ({"fill_value": 0} if step.name == "gather" else {})
-    results = jax_hooks.bind_unsharded(step.primitive, params, _labels_as_floats(operands))
+    results = hooks.bind_unsharded(step.primitive, params, _labels_as_floats(operands))
     return [np.asarray(result).astype(np.uint16) for result in results]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from errdiag._classify import find_signature
 from errdiag._failure import Location
-from errdiag._logs.chain import Chain
+from errdiag._logs.parsing.chain import Chain
 from errdiag._stacks import looks_like_library
 
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}), in (\S{1,200})')

@@ -10,8 +10,8 @@ from errdiag._failure import Failure
 from errdiag._grouping import to_finding
 from errdiag._logs.fate import LIVED, Fate
 from errdiag._logs.incident import Gravity, Incident
-from errdiag._logs.log import Log
-from errdiag._logs.roster import ATTEMPT_FOLDER, number_by_analogy
+from errdiag._logs.parsing.log import Log
+from errdiag._logs.parsing.roster import ATTEMPT_FOLDER, number_by_analogy
 from errdiag._report import Evidence
 
 ECHOES = ("lost-peer", "timeout")

@@ -6,7 +6,7 @@ import dataclasses
 import re
 
 from errdiag._failure import Location
-from errdiag._logs.chain import Chain
+from errdiag._logs.parsing.chain import Chain
 
 _TOP = re.compile(r"[╭┌+][─-]{1,400} $")
 _HEADING = re.compile(r"(.{0,1000}?)(?::|in (\S{1,200}?):)(\d{1,9})(?:\s?in\s?(\S{1,200}))?")

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from errdiag._logs.endings import SIGNAL_NUMBERS, exit_incident, memory_kill, stop_incident
 from errdiag._logs.incident import Gravity, Incident, is_hearsay, is_shrug
 from errdiag._logs.lines import NOBODY, Line, Speaker
-from errdiag._logs.roster import MOST_RANKS, Roster
-from errdiag._logs.vitals import Vitals
+from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident, memory_kill, stop_incident
+from errdiag._logs.parsing.roster import MOST_RANKS, Roster
+from errdiag._logs.parsing.vitals import Vitals
 
 PHRASES = (
     "failed (exitcode: ",

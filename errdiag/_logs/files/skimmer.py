@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from errdiag._logs.log import PHRASES, Log
-from errdiag._logs.losses import non_finite_offsets
-from errdiag._logs.sources import CHUNK
+from errdiag._logs.files.sources import CHUNK
+from errdiag._logs.parsing.log import PHRASES, Log
+from errdiag._logs.parsing.losses import non_finite_offsets
 
 if TYPE_CHECKING:
-    from errdiag._logs.sieve import Sieve
+    from errdiag._logs.files.sieve import Sieve
 
 HEAD_BYTES = 1 << 17
 TAIL_BYTES = 1 << 15
@@ -29,7 +29,7 @@ class SharedSieve:
 
     @functools.cached_property
     def sieve(self) -> Sieve:
-        from errdiag._logs.sieve import Sieve
+        from errdiag._logs.files.sieve import Sieve
 
         return Sieve(PHRASES)
 

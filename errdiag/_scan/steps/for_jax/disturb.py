@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from errdiag._scan.steps import jax_indexing
 from errdiag._scan.steps.arrays import is_inexact
-from errdiag._scan.steps.jax_host import HostArray
-from errdiag._scan.steps.jax_values import Primitive, Value
+from errdiag._scan.steps.for_jax import indexing
+from errdiag._scan.steps.for_jax.host import HostArray
+from errdiag._scan.steps.for_jax.values import Primitive, Value
 from errdiag._scan.steps.provenance import Origin
 
 
@@ -28,10 +28,10 @@ class Disturber:
 
     def operate(self, step: Primitive, operands: list[Value], results: list[Any]) -> list[Value]:
         arrays = [operand.array for operand in operands]
-        if step.name in jax_indexing.INDEXING and jax_indexing.is_silent(step, results[0].dtype):
-            fault = jax_indexing.describe_fault(step, arrays)
+        if step.name in indexing.INDEXING and indexing.is_silent(step, results[0].dtype):
+            fault = indexing.describe_fault(step, arrays)
             if fault and (site := step.scope.site()).line:
-                name = "fill" if jax_indexing.fills(step) else "clamp"
+                name = "fill" if indexing.fills(step) else "clamp"
                 self.faults.setdefault(site.line, Origin("index", name, False, site, example=fault))
                 if site.line == self._line:
                     return [Value(_disturbed(step, arrays, results[0]))]
@@ -41,9 +41,7 @@ class Disturber:
 def _disturbed(step: Primitive, operands: list[Any], result: Any) -> Any:
     host = HostArray.of(result)
     data = host.data
-    spoiled = np.broadcast_to(
-        jax_indexing.spoiled_elements(step, operands, result.shape), result.shape
-    )
+    spoiled = np.broadcast_to(indexing.spoiled_elements(step, operands, result.shape), result.shape)
     changed = data.copy()
     if is_inexact(data):  # unevenly, to get past a normalisation, and keeping each sign
         noise = np.random.default_rng(0).uniform(0.25, 0.75, data[spoiled].shape)

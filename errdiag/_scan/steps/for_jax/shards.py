@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from errdiag._scan.steps.jax_hooks import ShardMap
-from errdiag._scan.steps.jax_values import Primitive, Value, rearranged
+from errdiag._scan.steps.for_jax.hooks import ShardMap
+from errdiag._scan.steps.for_jax.values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
 
 _REDUCERS = {

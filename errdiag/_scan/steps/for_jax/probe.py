@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from errdiag._scan.steps import jax_hooks as hooks
-from errdiag._scan.steps import jax_indexing
-from errdiag._scan.steps.jax_hooks import Program, Scope
-from errdiag._scan.steps.jax_shards import COLLECTIVES
-from errdiag._scan.steps.jax_values import Primitive
+from errdiag._scan.steps.for_jax import hooks, indexing
+from errdiag._scan.steps.for_jax.hooks import Program, Scope
+from errdiag._scan.steps.for_jax.shards import COLLECTIVES
+from errdiag._scan.steps.for_jax.values import Primitive
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _LARGEST_OPERAND = 1 << 14  # of a product that is worth computing twice
@@ -57,7 +56,7 @@ class Probe:
         return any(
             _is_silent(equation, Scope.nowhere().enter(equation))
             for equation in hooks.all_equations(closed_jaxpr.jaxpr)
-            if equation.primitive.name in jax_indexing.INDEXING
+            if equation.primitive.name in indexing.INDEXING
         )
 
     def __call__(self, operands: Sequence[Any]) -> Extremes:
@@ -83,7 +82,7 @@ class Probe:
     def _apply(self, equation: Any, operands: Known, outer: Scope) -> _Results:
         name = equation.primitive.name
         structure = hooks.structure_of(equation.primitive, equation.params)
-        scope = outer.enter(equation) if structure or name in jax_indexing.INDEXING else outer
+        scope = outer.enter(equation) if structure or name in indexing.INDEXING else outer
         match structure:
             case _ if scope.backward:
                 return _Results([], {})
@@ -108,7 +107,7 @@ class Probe:
 
     def _check(self, equation: Any, operands: Known, scope: Scope) -> Extremes:
         step = Primitive(equation.primitive, equation.params, scope)
-        indices = jax_indexing.index_operands(step, operands)
+        indices = indexing.index_operands(step, operands)
         if any(index is None for index in indices):
             self.unchecked.append(scope)
             return {}
@@ -117,7 +116,7 @@ class Probe:
             self.places.append(scope)
         shapes = [atom.aval.shape for atom in equation.invars]
         pair = jnp.zeros(2, jnp.int32)
-        for starts in jax_indexing.starts_of(step, shapes, list(map(jnp.asarray, indices))):
+        for starts in indexing.starts_of(step, shapes, list(map(jnp.asarray, indices))):
             bad = jnp.where(starts.outside(), starts.values, 0).astype(jnp.int32)
             pair = jnp.maximum(pair, jnp.stack([-bad.min(initial=0), bad.max(initial=0)]))
         return {number: pair}
@@ -195,8 +194,8 @@ class Probe:
 
 def _is_silent(equation: Any, scope: Scope) -> bool:
     step = Primitive(equation.primitive, equation.params, scope)
-    is_indexing = step.name in jax_indexing.INDEXING
-    return is_indexing and jax_indexing.is_silent(step, equation.invars[0].aval.dtype)
+    is_indexing = step.name in indexing.INDEXING
+    return is_indexing and indexing.is_silent(step, equation.invars[0].aval.dtype)
 
 
 def _is_left_out(equation: Any) -> bool:

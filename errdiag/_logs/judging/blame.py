@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from errdiag._grouping import group_key
 from errdiag._logs.fate import Fate
-from errdiag._logs.folding import fold
 from errdiag._logs.incident import Gravity
+from errdiag._logs.judging.folding import fold
+from errdiag._logs.judging.record import ECHOES, Record, records_of
+from errdiag._logs.judging.silence import Roll, silent_culprit
 from errdiag._logs.lines import Speaker
-from errdiag._logs.log import Log
-from errdiag._logs.record import ECHOES, Record, records_of
-from errdiag._logs.silence import Roll, silent_culprit
+from errdiag._logs.parsing.log import Log
 
 _NO_SIGN_OF_LIFE = "It was caught or only logged, but no training follows it in these logs."
 _NO_SUMMARY = "torchrun printed no summary: it may have restarted workers that log elsewhere."
@@ -183,8 +183,8 @@ def _on_the_bad_gpu(root: Record, fatal: list[Record], logs: Sequence[Log]) -> s
 
 
 def _qualify(root: Record, roll: Roll) -> None:
-    is_the_job_s = root.role == "stop" or root.is_loss
-    if not root.ranks and not is_the_job_s and roll.victims and len(roll.silent) == 1:
+    is_job_wide = root.role == "stop" or root.is_loss
+    if not root.ranks and not is_job_wide and roll.victims and len(roll.silent) == 1:
         root.ranks = set(roll.silent)
         root.doubts += [_BY_ELIMINATION] if root.incident.has_traceback else []
     if root.role == "suspect" and root.kind != "nccl":

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 from errdiag._failure import Location
-from errdiag._logs import boxes, interleaving
-from errdiag._logs.chain import Chain
 from errdiag._logs.incident import Pulse, quoted
 from errdiag._logs.lines import TRACEBACK, Line, Speaker
-from errdiag._logs.vitals import is_progress
+from errdiag._logs.parsing import boxes, interleaving
+from errdiag._logs.parsing.chain import Chain
+from errdiag._logs.parsing.vitals import is_progress
 
 PHRASES = ("traceback (most recent call", "syntaxerror: invalid", "indentationerror")
 

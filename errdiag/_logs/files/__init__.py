@@ -1,0 +1,1 @@
+"""Finds the logs, and picks out the lines that are worth parsing."""

@@ -1,0 +1,1 @@
+"""Weighs the incidents of all a job's logs, and picks the root cause."""

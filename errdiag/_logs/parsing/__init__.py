@@ -1,0 +1,1 @@
+"""Makes incidents of the lines of one log."""
