@@ -8,10 +8,11 @@ class RayCluster:
     """A head node and one more, with one CPU each."""
 
     def __init__(self):
-        self._process = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.address = self._order("add")
+        try:
+            self.address = self._start()
+        except (RuntimeError, BrokenPipeError):  # now and then, Ray itself fails to start
+            self.stop()
+            self.address = self._start()
 
     def add_node(self):
         self._order("add")
@@ -22,6 +23,12 @@ class RayCluster:
 
     def stop(self):
         self._process.communicate(timeout=120)
+
+    def _start(self):
+        self._process = subprocess.Popen(
+            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        return self._order("add")
 
     def _order(self, word):
         print(word, file=self._process.stdin, flush=True)

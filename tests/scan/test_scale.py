@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scan_kit import map_source, wait_until, write
+from scan_kit import is_running, map_source, wait_until, write
 
 from errdiag._config import Config
 from errdiag._scan.cluster.code import Code
@@ -99,8 +99,14 @@ def test_ray_with_a_node_killed_midway(errdiag, single, ray_cluster):
     ray_cluster.add_node()
     Path("hold").touch()
     process = errdiag.start("scan", "data.py", "--ray", ray_cluster.address, "--format", "json")
-    wait_until(lambda: len({node for index, node in fetched() if index >= 200}) == 3, 180)
+
+    def held_supervisors():
+        return {parent for index, parent in fetched() if index >= 200}
+
+    wait_until(lambda: len(held_supervisors()) == 3, 180)
     ray_cluster.kill_node()
+    # An actor outlives its node by a moment, in which it could finish its share.
+    wait_until(lambda: not all(map(is_running, held_supervisors())))
     os.remove("hold")
     report = json.loads(process.communicate(timeout=240)[0])
     assert essence(report) == single
