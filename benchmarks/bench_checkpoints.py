@@ -18,13 +18,15 @@ COLUMNS = 4096
 PEAK_LIMIT = 300_000_000
 
 READ = """
-import pathlib, sys
+import mmap, pathlib, sys
 buffer = bytearray(1 << 20)
 for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
     with open(path, "rb", buffering=0) as file:
         while file.readinto(buffer):
             pass
 """
+# On some CPUs the kernel copies several times faster into a buffer that starts on a page.
+READ_ALIGNED = READ.replace("bytearray(", "mmap.mmap(-1, ")
 LOAD_SAFETENSORS = """
 import pathlib, sys, torch
 from safetensors.torch import load_file
@@ -88,6 +90,7 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
         _check(f"`--deep`, {size} of bfloat16 safetensors", "model", 4 * tensors, "--deep"),
         [
             (_python("reading the files on one thread", READ, "model"), 1.0),
+            (_python("the same, into a page-aligned buffer", READ_ALIGNED, "model"), None),
             (_python("`load_file` and `isfinite`", LOAD_SAFETENSORS, "model"), 0.35),
         ],
         repeats=5,

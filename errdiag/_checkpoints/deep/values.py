@@ -91,6 +91,9 @@ def count_non_finite(
     signed, unsigned = _INTEGERS[size, span.big_endian]
     sign = 1 << 8 * size - 1
     bits = np.frombuffer(block, unsigned)
+    # Below 2, as most weights are, the top bit of the exponent is clear, and one pass shows that.
+    if not int(np.bitwise_or.reduce(bits)) & sign >> 1:
+        return None
     # Read as signed, the largest is the largest positive value; as unsigned, the most negative.
     if int(_largest(bits.view(signed))) < least and int(_largest(bits)) < sign | least:
         return None
