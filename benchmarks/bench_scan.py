@@ -71,6 +71,7 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
             (_peer("a try/except loop", LOOP.format(module="photo_set"), photos), 0.65),
             (_epoch("photo_set", 32, photos), 0.8),
         ],
+        repeats=7,
     )
     samples = int(1_000_000 * scale)
     (scratch / "tiny.py").write_text(TINY % samples)
