@@ -183,8 +183,7 @@ def _on_the_bad_gpu(root: Record, fatal: list[Record], logs: Sequence[Log]) -> s
 
 
 def _qualify(root: Record, roll: Roll) -> None:
-    is_job_wide = root.role == "stop" or root.is_loss
-    if not root.ranks and not is_job_wide and roll.victims and len(roll.silent) == 1:
+    if not root.ranks and not root.is_job_wide and roll.victims and len(roll.silent) == 1:
         root.ranks = set(roll.silent)
         root.doubts += [_BY_ELIMINATION] if root.incident.has_traceback else []
     if root.role == "suspect" and root.kind != "nccl":

@@ -33,7 +33,7 @@ def _once_each(exits: list[Record]) -> list[Record]:
 def _explains(record: Record, ending: Record) -> bool:
     """Whether a process that said `record` would end as `ending` says."""
     code, own_code = ending.incident.exit_code or 0, record.incident.exit_code
-    if record.is_loss or record.role == "stop":
+    if record.is_job_wide:
         return False
     if own_code is not None:
         return own_code == code

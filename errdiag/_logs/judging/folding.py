@@ -20,8 +20,7 @@ def fold(records: Iterable[Record]) -> list[Record]:
     exits = match_exits([record for record in records if record.role == "exit"], told)
     stories: dict[Hashable, list[Record]] = defaultdict(list)
     for record in told:
-        is_job_wide = record.is_loss or record.role == "stop"
-        stories[record if is_job_wide else record.process].append(record)
+        stories[record if record.is_job_wide else record.process].append(record)
     told = [record for story in stories.values() for record in _point_of(story)]
     return with_memory_kills(told + newsworthy(exits, told))
 

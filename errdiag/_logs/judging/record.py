@@ -74,6 +74,11 @@ class Record:
         return self.failure.rule == "non-finite"
 
     @property
+    def is_job_wide(self) -> bool:
+        """It befell the whole job, and not the process that happened to print it."""
+        return self.is_loss or self.role == "stop"
+
+    @property
     def is_mild(self) -> bool:
         """Logged as a warning, and nothing has shown it to be more."""
         return self.incident.gravity <= Gravity.MILD and self.fate is Fate.OPEN
