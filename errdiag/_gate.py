@@ -41,7 +41,7 @@ class Gate:
     """Made before the work starts, so that a bad setting is refused at once."""
 
     def __init__(self, config: GateConfig, command: str) -> None:
-        self._config = config
+        self.config = config
         self._baseline = None
         if command == "logs" and (allowance := config.allowance()) and allowance.is_share:
             raise ConfigError(
@@ -53,7 +53,7 @@ class Gate:
 
     def apply(self, report: Report) -> Report:
         """Mark the findings that are tolerated, and note what a tolerance did not cover."""
-        config = self._config
+        config = self.config
         report.fail_on = config.fail_on
         for finding in report.findings:
             finding.tolerated = None
@@ -156,14 +156,12 @@ def _allow_failures(report: Report, config: GateConfig) -> None:
     if allowance is None or not report.blocking:
         return
     limit = f"--max-failures {config.max_failures}"
-    covered = report.blocking
-    if report.command in _SCANS:
-        if others := sorted({f.rule for f in covered if not _is_per_item(f)}):
-            report.notes.append(
-                f"{limit} counts bad samples, batches and steps, and does not cover "
-                f"{', '.join(others)}."
-            )
-        covered = list(filter(_is_per_item, covered))
+    covered = [f for f in report.blocking if _is_countable(f, report)]
+    if others := sorted({f.rule for f in report.blocking if not _is_countable(f, report)}):
+        report.notes.append(
+            f"{limit} counts bad samples, batches and steps, and does not cover "
+            f"{', '.join(others)}."
+        )
     if not covered:
         return
     if report.command == "logs":
@@ -180,6 +178,10 @@ def _allow_failures(report: Report, config: GateConfig) -> None:
     else:
         for finding in covered:
             finding.tolerated = f"within {limit}, with {amount} in all"
+
+
+def _is_countable(finding: Finding, report: Report) -> bool:
+    return report.command not in _SCANS or _is_per_item(finding)
 
 
 def _is_per_item(finding: Finding) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from errdiag._api import ConfigSource, listed, make_gate, resolve_config
+from errdiag._api import ConfigSource, make_gate, resolve_config
 from errdiag._checkpoints.engine import Request, run_checkpoint_check
 from errdiag._config import override
 from errdiag._failure import Severity
@@ -76,13 +76,6 @@ def check_checkpoint(
         workers=workers,
         ray=ray,
     )
-    request = Request(
-        path=os.fspath(path),
-        latest_good=latest_good,
-        list_tensors=list_tensors,
-        write_manifest=_text(write_manifest),
-        ignore=[*settings.gate.ignore, *listed(ignore)],
-    )
     gate = make_gate(
         settings,
         "check-ckpt",
@@ -90,6 +83,13 @@ def check_checkpoint(
         fail_on=fail_on,
         ignore=ignore,
         baseline=baseline,
+    )
+    request = Request(
+        path=os.fspath(path),
+        latest_good=latest_good,
+        list_tensors=list_tensors,
+        write_manifest=_text(write_manifest),
+        ignore=gate.config.ignore,
     )
     report = run_checkpoint_check(request, checkpoint, Monitor())
     if report.error:

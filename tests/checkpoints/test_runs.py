@@ -149,6 +149,13 @@ def test_latest_good_prints_only_a_path(errdiag, tmp_path):
     assert "no step that passes" in process.stderr
 
 
+@pytest.mark.parametrize("ignore", ["non-finite", ["Non_Finite"], ["truncated, non-finite"]])
+def test_the_library_chooses_a_step_by_ignore_as_the_gate_reads_it(tmp_path, ignore):
+    poison(save_run(tmp_path)[-1])
+    report = kit.check(tmp_path, deep=True, latest_good=True, ignore=ignore)
+    assert kit.details(report)["latest_good"] == str(tmp_path / "step_100")
+
+
 def test_no_tolerance_makes_a_step_good_or_passes_a_run_with_none(errdiag, tmp_path):
     oldest, newest = save_run(tmp_path / "run", steps=(1, 2))
     kit.cut(newest)
