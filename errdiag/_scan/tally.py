@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from errdiag._failure import Json
@@ -11,6 +12,7 @@ from errdiag._ranges import IndexSet
 from errdiag._scan.schema import Schema
 
 SLOWEST_KEPT = 5
+_CAVEATS_KEPT = 50
 
 
 @dataclass
@@ -21,6 +23,13 @@ class Tally:
     schema: Schema = field(default_factory=Schema)
     slowest: list[tuple[float, int]] = field(default_factory=list)  # seconds and index
     seconds: float = 0.0  # spent on all items together
+    caveats: list[str] = field(default_factory=list)  # sentences for `not_checked`
+    #: The dataset's indices inside the batches or steps of `done`, where they are known.
+    samples_seen: IndexSet = field(default_factory=IndexSet)
+
+    def add_caveats(self, sentences: Iterable[str]) -> None:
+        """Sorted, so that the ones kept do not depend on the order of merging."""
+        self.caveats = sorted({*self.caveats, *sentences})[:_CAVEATS_KEPT]
 
     def mark_done(self, indices: IndexSet) -> None:
         self.checked += len(indices - self.done)
@@ -32,6 +41,8 @@ class Tally:
         self.schema.merge(other.schema)
         self.slowest = heapq.nlargest(SLOWEST_KEPT, self.slowest + other.slowest)
         self.seconds += other.seconds
+        self.add_caveats(other.caveats)
+        self.samples_seen.update(other.samples_seen)
 
     def forget_after(self, last: int) -> None:
         """Drop what other workers had found beyond the index at which the scan stopped."""
@@ -53,6 +64,8 @@ class Tally:
             "schema": self.schema.to_dict(),
             "slowest": [list(item) for item in self.slowest],
             "seconds": self.seconds,
+            "caveats": self.caveats,
+            "samples_seen": str(self.samples_seen),
         }
 
     @classmethod
@@ -62,7 +75,9 @@ class Tally:
             schema=Schema.from_dict(data["schema"]),
             slowest=[(float(seconds), int(index)) for seconds, index in data["slowest"]],
             seconds=float(data["seconds"]),
+            samples_seen=IndexSet.from_text(data.get("samples_seen", "")),
         )
+        tally.add_caveats(map(str, data.get("caveats", ())))
         tally.mark_done(IndexSet.from_text(data["done"]))
         return tally
 
