@@ -6,12 +6,15 @@ import codecs
 import re
 from collections.abc import Iterable
 
+from errdiag._redaction import redact
+
 _UNPRINTABLE = re.compile(
     r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 # GitHub's runner obeys a line that starts with `::name`, and `##[name]` anywhere in a line;
 # Azure's obeys `##vso[name]`. Each match ends where a character must be changed or added.
 CI_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso)?\[)", re.M)
+_LONGEST_SECRET = 8000
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -66,6 +69,9 @@ def one_line(text: str) -> str:
 
 def clip(text: str, limit: int) -> str:
     """At most about `limit` characters of `text`: its start and its end."""
+    if len(text) > limit:  # a secret that has been cut in two can no longer be found
+        reach = limit + _LONGEST_SECRET
+        text = redact(text[:reach] + text[reach:][-reach:])
     if len(text) <= limit:
         return text
     head, left_out = limit - limit // 4, len(text) - limit

@@ -7,7 +7,7 @@ import pytest
 from command import ROOT
 
 LAYERS = [
-    {"errors", "_ranges", "_text", "_files", "_version"},
+    {"errors", "_ranges", "_text", "_files", "_index_list", "_redaction", "_version"},
     {"_rules", "_config", "_failure", "_report", "_monitor", "_stacks"},
     {"_classify", "_grouping", "_capture", "_gate", "_stored_report", "_cluster"},
     {"_wrappers", "_scan", "_checkpoints", "_logs", "_render"},
