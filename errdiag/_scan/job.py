@@ -44,7 +44,8 @@ class TargetInfo:
     length: int | None
     source_digest: str
     can_split: bool = False  # a stream that torch's workers could share out
-    has_sample_indices: bool = False  # a DataLoader over a map-style dataset
+    has_sample_indices: bool = False  # batches or steps whose samples are known
+    sample_count: int | None = None  # the length of the dataset that an index list refers to
     steps_read_a_stream: bool = False
     length_slack: int = 0  # by how much the count of items may honestly differ from `length`
 

@@ -84,6 +84,14 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """The dataset's indices in a batch or step. They are sent ahead, in case of a death."""
+
+    index: int
+    samples: list[int]
+
+
+@dataclass(frozen=True)
 class Stop:
     """Where the scan must end, and why."""
 

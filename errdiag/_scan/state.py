@@ -10,6 +10,7 @@ from typing import Any
 
 from errdiag._config import Config, ErrorHandlingConfig, ScanConfig
 from errdiag._failure import Failure, Json
+from errdiag._grouping import Group
 from errdiag._monitor import Monitor, Progress
 from errdiag._ranges import IndexSet, format_ranges, parse_ranges
 from errdiag._report import Refusal
@@ -111,10 +112,10 @@ class ScanState:
         """The indices of a map-style dataset that have been asked for and not yet examined."""
         return without(self.asked or [], self.tally.done)
 
-    def add_failure(self, failure: Failure, index: int | None = None) -> None:
-        self.tally.groups.add(failure, index)
+    def add_failure(self, failure: Failure, index: int | None = None) -> Group:
         if index is not None:
             self.tally.mark_done(IndexSet([index]))
+        return self.tally.groups.add(failure, index)
 
     def stop(self, reason: str, index: int | None = None) -> None:
         """Of several reasons, that of the lowest index is the one a single worker would meet."""

@@ -6,7 +6,8 @@ import dataclasses
 
 from errdiag._failure import Failure
 from errdiag._monitor import Monitor
-from errdiag._scan.protocol import Loaded, ReadOrder, Refused, Results, StepRecord
+from errdiag._ranges import IndexSet
+from errdiag._scan.protocol import Drawn, Loaded, ReadOrder, Refused, Results, StepRecord
 from errdiag._scan.state import ScanState
 from errdiag._scan.steps.history import StepHistory
 from errdiag._scan.stream_scan import note_a_dead_stream
@@ -19,6 +20,7 @@ class StepScan:
         self._state = state
         self._history = StepHistory()
         self._caveats: dict[str, None] = {}
+        self._drawn: dict[int, list[int]] = {}  # the samples of the steps that are to come
         self._next = 0
         self._failures_in_a_row = 0
         self._restarts: list[int] = []
@@ -34,6 +36,8 @@ class StepScan:
                 match event:
                     case Loaded():
                         worker.give(ReadOrder(state.asked, start=self._next))
+                    case Drawn():
+                        self._drawn[event.index] = event.samples
                     case Results():
                         self._on_results(worker, event)
                     case Death():
@@ -80,7 +84,9 @@ class StepScan:
                 message = f"the stream's process was lost at step {index:,}"
                 state.add_failure(Failure("stream-ended", message))
                 state.stop(message)
-        state.add_failure(failure, index)
+        samples = IndexSet(self._drawn.get(index, ()))
+        state.add_failure(failure, index).sample_indices.update(samples)
+        state.tally.samples_seen.update(samples)
         if job.stops_at_first_failure:
             state.stop(job.first_failure_reason, index)
         self._record(StepRecord(index, None, 0.0, 0.0, failed=True))
@@ -88,6 +94,7 @@ class StepScan:
 
     def _record(self, step: StepRecord) -> None:
         self._history.add(step.index, step.loss, step.seconds, step.compile_seconds, step.failed)
+        self._drawn.pop(step.index, None)
         self._next = step.index + 1
         self._failures_in_a_row = self._failures_in_a_row + 1 if step.failed else 0
         most = self._pool.job.config.error_handling.maximum_exceptions

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from errdiag._failure import Failure, Location
@@ -24,6 +24,7 @@ from errdiag._scan.protocol import (
     POSITION,
     WARMING_UP,
     Debugging,
+    Drawn,
     Investigating,
     Loaded,
     Refused,
@@ -67,7 +68,7 @@ class Worker:
 
 
 #: After `Refused` and `Death` the worker is gone.
-Event = tuple[Worker, Loaded | Refused | Results | Death]
+Event = tuple[Worker, Loaded | Refused | Drawn | Results | Death]
 
 
 class Pool:
@@ -82,9 +83,10 @@ class Pool:
         self._watched_at = time.monotonic()
         self._depth = job.config.error_handling.exception_location_traceback_depth
 
-    def start(self) -> Worker:
+    def start(self, environment: Mapping[str, str] | None = None) -> Worker:
+        """Start a worker, with `environment` laid over the usual one."""
         try:
-            worker = Worker(WorkerProcess(self.job))
+            worker = Worker(WorkerProcess(self.job, environment or {}))
             self.workers.append(worker)
             self._selector.register(worker.process.socket, selectors.EVENT_READ)
             self._tell_reaper(worker.process.pid)  # before the job, so before any user code runs
@@ -150,8 +152,12 @@ class Pool:
         else:
             process.trim_output()
 
-    def _interpret(self, worker: Worker, message: object) -> Loaded | Refused | Results | None:
+    def _interpret(
+        self, worker: Worker, message: object
+    ) -> Loaded | Refused | Drawn | Results | None:
         match message:
+            case Drawn():
+                return message
             case Loaded():
                 worker.info, worker.step_at = message.info, message.step_at
                 for root in message.user_roots:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from typing import IO, Any
 
 from errdiag._config.error_handling import SCANNING_VARIABLE
@@ -39,7 +40,7 @@ _OUTPUT_LIMIT = 1 << 20
 class WorkerProcess:
     """It leads a process group of its own, so that its children end with it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, environment: Mapping[str, str]) -> None:
         self._received = bytearray()
         self._dumps = _scratch_file()
         self._output = _scratch_file()
@@ -56,7 +57,7 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, _INSTALLED_IN, *map(str, descriptors)],
                 cwd=job.directory,
-                env=_environment(job),
+                env={**_environment(job), **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
