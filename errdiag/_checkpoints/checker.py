@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Literal
 
-from errdiag._checkpoints import findings, walk
+from errdiag._checkpoints import findings, parts, walk
 from errdiag._checkpoints.deep.jobs import Job
 from errdiag._checkpoints.inspection import Inspection
-from errdiag._checkpoints.runs import Run, Step, listing, parts_lacking
+from errdiag._checkpoints.runs import Run, Step, listing
 from errdiag._config import CheckpointConfig
 from errdiag._failure import Severity
 from errdiag._monitor import Monitor
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
     from errdiag._checkpoints.manifest import Manifest
 
 Verdict = Literal["good", "damaged", "uncommitted", "unchecked"]
+
+_LOOK_BACK = 5  # steps that one is compared with
+_LACKING_HINT = (
+    "If the job was killed between two files of this save, resume from an earlier step, as "
+    "--latest-good does."
+)
+_CHANGED_HINT = (
+    "The save before this one lacks it too, so the run seems to have stopped saving it. If a "
+    "resume needs it, take the step that has it."
+)
 
 
 @dataclass
@@ -92,7 +103,7 @@ class Checker:
         self.runs.append(RunResult(run, results))
         is_trainer = any("trainer_state.json" in listing(step.entry) for step in run.steps)
         found_good = False
-        for result, earlier in zip(results, [*run.steps[1:], None], strict=True):
+        for position, result in enumerate(results, 1):
             is_wanted = self.config.all_steps or not found_good
             if until_good and not is_wanted:
                 break
@@ -101,8 +112,10 @@ class Checker:
                 walk.inspect(inspection, with_runs=False)
                 if is_trainer:
                     _require_trainer_state(inspection)
-                elif earlier and is_wanted and inspection.formats and not inspection.has_damage:
-                    _compare_with_earlier(inspection, earlier)
+                is_compared = until_good or (is_wanted and not is_trainer)
+                if is_compared and inspection.formats and not self.errors(inspection):
+                    older = [step for step in run.steps[position:] if not step.passed_over]
+                    self._require_parts(result.step, inspection, older, strict=until_good)
             decides = result.step is run.picked and not until_good
             # Of an older step, it is enough to know that it has failed.
             if decides or self.config.all_steps or not self.errors(inspection):
@@ -120,6 +133,43 @@ class Checker:
             if result.inspection and result.verdict == "unchecked":
                 _report_no_checkpoint(result.inspection)
                 self._judge(result, result.inspection)
+
+    def _require_parts(
+        self, step: Step, inspection: Inspection, older: list[Step], *, strict: bool
+    ) -> None:
+        """Reports the parts that an older step has. They are errors if `strict`, for a resume.
+
+        Once a whole step in between lacks them too, the run has changed what it saves.
+        """
+        ours = parts.parts_of(step)
+        theirs = [*map(parts.parts_of, older[:_LOOK_BACK])]
+        pairs = zip_longest(theirs, theirs[1:])
+        lacks = (parts.lacking(ours, these, before, inspection.saved_by) for these, before in pairs)
+        between, paths = next(((n, paths) for n, paths in enumerate(lacks) if paths), (0, []))
+        # A format that misses a part by its own metadata shows that the run still saves it.
+        reported = any(fault.rule == "missing-shard" for fault in inspection.faults)
+        has_changed = not reported and any(
+            not parts.lacking(theirs[n], ours, None, None) and self._is_whole(older[n])
+            for n in range(between)
+        )
+        roles = set(map(parts.role_of, ours))
+        for path in paths:
+            role = parts.role_of(path)
+            is_weights = role == "weights" and role not in roles
+            is_error = not inspection.tensors or (strict and (is_weights or not has_changed))
+            is_news = strict and role if has_changed else not reported
+            if is_error or is_news:
+                text = f"is missing, and {older[between].entry.name} has one"
+                severity: Severity = "error" if is_error else "warning"
+                hint = _CHANGED_HINT if has_changed and not is_error else _LACKING_HINT
+                place = step.entry.below(path)
+                inspection.faults = [fault for fault in inspection.faults if fault.path != place]
+                inspection.fail("missing-shard", place, text, severity=severity, hint=hint)
+
+    def _is_whole(self, step: Step) -> bool:
+        inspection = self._inspection_of(step, is_wanted=False)
+        walk.inspect(inspection, with_runs=False)
+        return bool(inspection.formats) and not self.errors(inspection)
 
     def _inspection_of(self, step: Step, *, is_wanted: bool) -> Inspection:
         config = self.config
@@ -148,16 +198,6 @@ def _require_trainer_state(inspection: Inspection) -> None:
     step = inspection.root
     if step.name.startswith("checkpoint-") and "trainer_state.json" not in listing(step):
         report_unfinished(step, inspection)
-
-
-def _compare_with_earlier(inspection: Inspection, earlier: Step) -> None:
-    """Where no metadata lists a step's files, a kill between two of them leaves no other mark."""
-    step = inspection.root
-    severity: Severity = "warning" if inspection.tensors else "error"
-    text = "is missing, and the step before has one"
-    hint = "If the job was killed between two files of this save, resume from that step."
-    for name in parts_lacking(step, earlier.entry) if step.is_folder else ():
-        inspection.fail("missing-shard", step.below(name), text, severity=severity, hint=hint)
 
 
 def _report_no_checkpoint(inspection: Inspection) -> None:

@@ -25,7 +25,6 @@ class Contents(NamedTuple):
     jobs: Callable[[], Iterable[Job]]  # called only for --deep
     has_checksums: bool = False
     faults: Sequence[Fault] = ()
-    caveats: Sequence[str] = ()
     data: Any = None  # what else the file says, for the folder formats that know it
 
 
@@ -61,7 +60,6 @@ def read_files(
         inspection.look_at(file, shard=bool(contents.tensors))
         inspection.formats[label or contents.format] = None
         inspection.faults += contents.faults
-        inspection.caveats |= dict.fromkeys(contents.caveats)
         blob = _HUB_BLOB.fullmatch(file.link or "") if contents.tensors else None
         if contents.tensors and not contents.has_checksums and not blob:
             inspection.unsummed[contents.format] = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from errdiag._checkpoints import summary, walk
 from errdiag._checkpoints.checker import Checker
@@ -32,13 +32,15 @@ class Request:
 
 
 def run_checkpoint_check(request: Request, config: CheckpointConfig, monitor: Monitor) -> Report:
+    if request.latest_good:
+        config = replace(config, deep=True)  # a step of NaN is no good to resume from
     if request.write_manifest is not None:
         if request.latest_good:
             hint = "Write the manifest of the step that --latest-good prints."
             raise ConfigError("--write-manifest cannot be used with --latest-good", hint=hint)
         from errdiag._checkpoints.manifest import check_replaceable
 
-        check_replaceable(request.write_manifest)
+        check_replaceable(request.write_manifest, request.path, config)
     top = Inspection(open_entry(request.path), config, monitor)
     checker = Checker(config, monitor, request.ignore)
     if config.manifest is not None:

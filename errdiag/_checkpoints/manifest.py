@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from errdiag._checkpoints.deep.jobs import DigestJob, Job
 from errdiag._checkpoints.inspection import Inspection
 from errdiag._checkpoints.storage import Entry
 from errdiag._checkpoints.walk import is_hidden
+from errdiag._config import CheckpointConfig
 from errdiag._files import check_writable, read_text, write_atomically
 from errdiag._text import counted, decode
 from errdiag.errors import ConfigError
@@ -54,16 +55,41 @@ class Manifest:
         return {name: self._left.pop(name) for name in names}
 
 
-def check_replaceable(path: str) -> None:
-    """A slip such as `--write-manifest model.safetensors` must not cost the checkpoint."""
+def check_replaceable(path: str, target: str, config: CheckpointConfig) -> None:
+    """Refuses to write over an input, or over anything but a manifest or an empty file."""
     check_writable(path, "manifest")
     if not os.path.isfile(path):
         return
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        head = decode(file.read(1024)).strip()
-        if head and not any(pattern.match(head) for pattern in _LINES):
-            message = f"{path} exists and is not a manifest"
-            raise ConfigError(message, hint="Give --write-manifest a new name.")
+    if _is_within(path, config.manifest):
+        problem = "is the manifest that is being verified"
+    elif _is_within(path, config.against):
+        problem = "belongs to the checkpoint of --against"
+    elif _is_manifest(path):
+        return
+    elif os.path.getsize(path):
+        problem = "exists and is not a manifest"
+    elif _is_within(path, target):  # a commit marker may be empty
+        problem = "belongs to the checkpoint, and is not a manifest"
+    else:
+        return
+    raise ConfigError(f"{path} {problem}", hint="Give --write-manifest a new name.")
+
+
+def _is_within(path: str, top: str | None) -> bool:
+    """Whether `path` is `top` or lies below it, by its own name or through links."""
+    top = (top or "").removeprefix("file://")
+    places = (Path(os.path.abspath(path)), Path(path).resolve())
+    return os.path.exists(top) and any(p.samefile(top) for at in places for p in (at, *at.parents))
+
+
+def _is_manifest(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            head = decode(file.read(1024)).lstrip()
+        may_be = head.startswith("#") or any(pattern.match(head) for pattern in _LINES)
+        return may_be and bool(_read_sums(path))
+    except (OSError, ConfigError):
+        return False
 
 
 def files_to_record(target: Entry, manifest_path: str) -> list[Entry]:

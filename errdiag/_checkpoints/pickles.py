@@ -48,6 +48,15 @@ class Instance:
         self.entries: dict[Any, Any] | None = None
 
 
+class Skipped:
+    """Stands for a long string, whose bytes are at `offset` of the stream. Text is in UTF-8."""
+
+    __slots__ = ("is_text", "length", "offset")
+
+    def __init__(self, offset: int, length: int, is_text: bool) -> None:
+        self.offset, self.length, self.is_text = offset, length, is_text
+
+
 class Unpickled(NamedTuple):
     value: Any
     names: set[str]  # of every global
@@ -144,7 +153,8 @@ class _Machine:
     def number(self, layout: str) -> Any:
         return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
 
-    def data(self, layout: str) -> bytes:
+    def data(self, layout: str, encoding: str | None = None) -> Any:
+        """The next string, after its length: bytes, text if it has an `encoding`, or `Skipped`."""
         length = self.number(layout)
         if length < 0:
             raise ValueError
@@ -153,14 +163,11 @@ class _Machine:
                 raise _cut()
             self._stream.seek(stop)
             self.skipped += length
-            return b""
+            return Skipped(stop - length, length, encoding == "utf-8")
         data = self._read(length)
         if len(data) < length:
             raise _cut()
-        return data
-
-    def text(self, layout: str) -> str:
-        return self.data(layout).decode("utf-8", "surrogatepass")
+        return data.decode(encoding, "surrogatepass") if encoding else data
 
     def line(self) -> str:
         line = bytearray()
@@ -267,11 +274,11 @@ _PUSHES: dict[bytes, Callable[[_Machine], Any]] = {
     pickle.LONG4: lambda m: Instance("int", m.data("<i")),
     pickle.STRING: lambda m: m.line()[1:-1],
     pickle.UNICODE: lambda m: m.line(),
-    pickle.SHORT_BINSTRING: lambda m: m.data("B").decode("latin-1"),
-    pickle.BINSTRING: lambda m: m.data("<i").decode("latin-1"),
-    pickle.SHORT_BINUNICODE: lambda m: m.text("B"),
-    pickle.BINUNICODE: lambda m: m.text("<I"),
-    pickle.BINUNICODE8: lambda m: m.text("<Q"),
+    pickle.SHORT_BINSTRING: lambda m: m.data("B", "latin-1"),
+    pickle.BINSTRING: lambda m: m.data("<i", "latin-1"),
+    pickle.SHORT_BINUNICODE: lambda m: m.data("B", "utf-8"),
+    pickle.BINUNICODE: lambda m: m.data("<I", "utf-8"),
+    pickle.BINUNICODE8: lambda m: m.data("<Q", "utf-8"),
     pickle.SHORT_BINBYTES: lambda m: m.data("B"),
     pickle.BINBYTES: lambda m: m.data("<I"),
     pickle.BINBYTES8: lambda m: m.data("<Q"),

@@ -26,7 +26,6 @@ _STEP_FILES = (
     re.compile(rf"((?:.*{_WORD})[-_=]?){_NUMBER}({_WEIGHTS_SUFFIX})"),
     re.compile(rf"((?:checkpoint|ckpt)_){_NUMBER}()"),  # Flax
 )
-_PART_MARKS = {".metadata", "_METADATA"}
 _POINTERS = ("latest", "latest_checkpointed_iteration.txt")
 
 
@@ -65,17 +64,6 @@ def find_runs(folder: Entry, inspection: Inspection) -> Iterator[Run]:
             steps = list(map(_under_commit_file_protocol, steps))
         _check_iteration(folder, inspection, steps)
         yield _with_pick(folder, steps)
-
-
-def parts_lacking(step: Entry, earlier: Entry) -> list[str]:
-    """The names of the tensor files and folders that `earlier` has, and `step` has none like."""
-    ours = {re.sub(r"\d+", "0", name) for name in listing(step)}
-    return [
-        name
-        for name, entry in listing(earlier).items()
-        if re.sub(r"\d+", "0", name) not in ours
-        and (re.fullmatch(f"[^.].*{_WEIGHTS_SUFFIX}", name) or listing(entry).keys() & _PART_MARKS)
-    ]
 
 
 def read_pointer(file: Entry | None) -> str | None:

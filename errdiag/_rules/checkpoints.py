@@ -56,6 +56,14 @@ RULES = (
         f"Loaders may accept this silently, with wrong values. Copy the file again. {_RESTORE}",
     ),
     Rule(
+        "zero-weights",
+        "error",
+        "tensor",
+        "Weights are all zeros, as if they were never written.",
+        "The file was given its full size and its writer was killed, or the model was saved "
+        f"before its weights were loaded. Loaders accept it silently. Copy it again. {_RESTORE}",
+    ),
+    Rule(
         "missing-metadata",
         "error",
         "metadata",

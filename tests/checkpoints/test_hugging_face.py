@@ -249,6 +249,13 @@ def test_the_trainer_saves_less_by_design(trainer_run):
     kit.assert_clean(step.rename(trainer_run / "final"))
 
 
+def test_latest_good_passes_over_a_trainer_step_of_weights_alone(trainer_run):
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+        (trainer_run / "checkpoint-12" / name).unlink()
+    report = kit.check(trainer_run, latest_good=True)
+    assert kit.details(report)["latest_good"].endswith("checkpoint-8")
+
+
 def test_each_process_needs_its_random_state(trainer_run):
     step = trainer_run / "checkpoint-12"
     (step / "rng_state.pth").rename(step / "rng_state_0.pth")

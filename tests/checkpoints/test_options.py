@@ -113,6 +113,26 @@ def test_no_manifest_vouches_for_damage_or_overwrites_a_checkpoint(run):
     assert not (run / "SUMS").exists()
 
 
+def test_a_manifest_replaces_only_a_manifest_or_an_empty_file_and_no_input(run, tmp_path):
+    step, other, sums = run / "step_2", run / "step_1", tmp_path / "SUMS"
+    sums.touch()
+    for path in (sums, sums, step / "SUMS", step / "SUMS", other / "SUMS"):
+        assert kit.check(step, write_manifest=path).notes[0].startswith("Wrote")
+    (link := tmp_path / "link").symlink_to(sums)
+    (marker := step / "commit_success.txt").touch()
+    (notes := tmp_path / "notes").write_text(sums.read_text() + "and my notes\n")
+    (blank := tmp_path / "blank").write_text(" " * 2000 + "text")
+    for path, options in [
+        (link, {"manifest": sums}),
+        (other / "SUMS", {"against": other}),
+        *((path, {}) for path in (marker, notes, blank)),
+    ]:
+        before = path.read_bytes()
+        with pytest.raises(errors.ConfigError, match=path.name):
+            kit.check(step, write_manifest=path, **options)
+        assert path.read_bytes() == before
+
+
 @pytest.mark.parametrize("text", ["", "d41d8cd98f00b204e9800998ecf8427e  model.safetensors\n"])
 def test_a_manifest_with_no_sha256_is_refused(run, text):
     (run / "SUMS").write_text(text)

@@ -114,6 +114,75 @@ def test_a_file_that_only_the_step_before_has_is_a_warning(tmp_path):
     assert kit.rules(kit.check(tmp_path)) == ["missing-shard"] * 2
 
 
+def save_parts(folder, *steps):
+    """Each step has weights and the files that it lists."""
+    for number, names in enumerate(steps, 1):
+        for name in ["model.pt", *names]:
+            kit.save_torch(folder / f"step_{number}" / name.format(number))
+
+
+def latest_good(folder):
+    return int(kit.details(kit.check(folder, latest_good=True))["latest_good"].rpartition("_")[2])
+
+
+RANKS = [f"optim/rank_{rank}.pt" for rank in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([["optimizer.pt"], []], 1),
+        ([[], ["optimizer.pt"], []], 2),
+        ([["rng_state.pth", "scheduler.pt"], ["scheduler.pt"]], 1),
+        ([["random_states_0.pkl"], []], 1),
+        ([["critic.pt"], ["critic.pt"], []], 2),
+        ([["a_optim.pt", "b_optim.pt"], ["a_optim.pt"]], 1),
+        ([RANKS, RANKS[:2]], 1),
+        ([RANKS, RANKS[::2]], 1),
+        ([["optimizer.pt"], ["optimizer.pt.tmp"]], 1),
+        ([["optimizer_{}.pt"], ["optimizer_{}.pt"]], 2),
+        ([["optimizer.pt"], ["optim_state.bin"]], 2),
+        ([["optimizer.pt"], RANKS], 2),
+        ([["eval_predictions.pt", "export/model.pt", "model_fp16.pt", "pytorch_model.bin"], []], 2),
+        ([[], ["probe.pt"], []], 3),
+        ([["optimizer.pt"], [], []], 3),
+    ],
+)
+def test_latest_good_passes_over_a_step_that_lacks_a_part(tmp_path, steps, expected):
+    save_parts(tmp_path, *steps)
+    assert latest_good(tmp_path) == expected
+
+
+def test_two_steps_that_lack_a_part_are_a_change_only_if_both_are_whole(tmp_path):
+    save_parts(tmp_path, ["optimizer.pt"], [], [])
+    assert "step_1 has one" in kit.only_warning(tmp_path, "missing-shard", latest_good=True).message
+    kit.assert_clean(tmp_path)
+    kit.cut(tmp_path / "step_2/model.pt")
+    assert latest_good(tmp_path) == 1
+
+
+def test_steps_without_weights_are_never_a_change(tmp_path):
+    save_parts(tmp_path, *[["optimizer.pt"]] * 3)
+    for step in (2, 3):
+        (tmp_path / f"step_{step}/model.pt").unlink()
+    assert latest_good(tmp_path) == 1
+
+
+def test_the_same_bytes_on_fewer_ranks_are_no_lost_shard(tmp_path):
+    for step, ranks in ((1, 4), (2, 2)):
+        for rank in range(ranks):
+            shard = {"w": kit.weights(40_000 // ranks)}
+            kit.save_torch(tmp_path / f"step_{step}/shard_{rank}.pt", kit.tensors_of(shard))
+            kit.save_torch(tmp_path / f"step_{step}/rng_{rank}.pt", {"seed": rank})
+    kit.assert_clean(tmp_path, latest_good=True)
+
+
+def test_latest_good_passes_over_a_step_that_lacks_an_orbax_item(tmp_path):
+    for name in ("step_1/params", "step_1/extra", "step_2/params"):
+        kit.save_orbax(tmp_path / name)
+    assert latest_good(tmp_path) == 1
+
+
 def test_latest_good_does_not_guess_what_a_bare_number_means(tmp_path):
     save_run(tmp_path, "model_{}.pt")
     with pytest.raises(errors.InvalidArgumentError, match="cannot tell"):
@@ -138,9 +207,9 @@ def test_latest_good_prints_only_a_path(errdiag, tmp_path):
     kit.cut(newest)
     poison(middle)
     process = errdiag("check-ckpt", "run/", "--latest-good")
-    assert (process.returncode, process.stdout) == (0, "run/step_90\n")
+    assert (process.returncode, process.stdout) == (0, "run/step_8\n")
     assert "step_100/model.safetensors is cut short" in process.stderr
-    assert errdiag("check-ckpt", "run", "--latest-good", "--deep").stdout == "run/step_8\n"
+    assert errdiag("check-ckpt", "run", "--latest-good", "--no-deep").stdout == "run/step_8\n"
     tolerant = errdiag("check-ckpt", "run", "--latest-good", "--deep", "--ignore", "non-finite")
     assert tolerant.stdout == "run/step_90\n"
     oldest.unlink()

@@ -5,6 +5,7 @@ import pickle
 import signal
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -160,11 +161,39 @@ def test_nothing_that_a_pickle_names_is_imported(tmp_path, monkeypatch):
     kit.assert_clean(path)
 
 
-@pytest.mark.parametrize("size", [3, 5 << 20])
-def test_numpy_arrays_are_skipped_and_the_report_says_so(tmp_path, size):
-    path = kit.save_torch(tmp_path / "a.pt", {"a": np.ones(size, np.float32), "t": torch.ones(1)})
-    assert "NumPy" in kit.assert_clean(path).not_checked[0]
+@pytest.mark.parametrize("size", [3, 700_001])
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_the_values_of_numpy_arrays_are_checked(tmp_path, container, protocol, dtype, size):
+    value = {
+        "ema": {"a": kit.weights(size).astype(dtype)},
+        "t": torch.ones(1),
+        "i": np.arange(size),
+    }
+    options = {"pickle_protocol": protocol, **container}
+    path = kit.save_torch(tmp_path / "a.pt", value, **options)
+    assert "pickle" not in " ".join(kit.assert_clean(path).not_checked)
     assert list(kit.listed(path)) == ["t"]
+    value["ema"]["a"][-1] = np.nan
+    finding = kit.only_error(kit.save_torch(path, value, **options), "non-finite", deep=True)
+    assert finding.tensor == "ema.a" and "1 NaN" in finding.message
+
+
+def test_numpy_arrays_in_dcp_and_those_that_are_not_finite_by_design(tmp_path):
+    state = {"t": torch.ones(1), "stats": np.full(9, np.nan)}
+    kit.only_error(kit.save_dcp(tmp_path / "dcp", state), "non-finite", deep=True)
+    state = {"space": {"high": np.full(99, np.inf)}, "loss_history": np.full(99, np.nan)}
+    kit.only_warning(kit.save_torch(tmp_path / "a.pt", state), "non-finite", deep=True)
+
+
+@pytest.mark.parametrize("value", [np.zeros(3, "f4,f4"), bytes(2 << 20)], ids=["records", "bytes"])
+def test_other_data_in_a_pickle_is_listed_as_not_checked(tmp_path, value):
+    for path in (
+        kit.save_torch(tmp_path / "a.pt", [value]),
+        kit.save_dcp(tmp_path / "d", {"a": value}),
+    ):
+        assert "inside pickles" in " ".join(kit.assert_clean(path).not_checked)
 
 
 def test_weights_without_values(tmp_path):

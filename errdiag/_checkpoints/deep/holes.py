@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from errdiag._checkpoints.deep import roles
 from errdiag._checkpoints.deep.values import has_values_to_check
 from errdiag._checkpoints.deep.zeros import PAGE, SECTOR, ZeroRun
 from errdiag._checkpoints.faults import Fault
@@ -26,15 +27,8 @@ _NEIGHBOURS = 64  # elements beside an edge that must be dense
 _LEAST_TEAR = 8  # elements; a row may end in a few zeros by chance
 _SPARSE_RUNS = 3  # that ignore the pages, in one tensor, make a pattern of it
 
-_ANY_ROWS_ZERO = re.compile(
-    r"(?i)lora_?(b|up|embed)|mask|exp_avg|moment|trace|grad|cache|queue|optim|\b(mu|nu|tx|opt\w*)\b"
-)
 _PADDED = re.compile(r"(?i)embed|wte|wpe|lm_head|shared")
 _MATRIX = re.compile(r"(weight|kernel)$")
-# Output layers may start at zero. These could never learn from there.
-_NEVER_ZERO = re.compile(
-    r"\b(([qkv]|up|gate)_proj|query|key|qkv|c_attn|fc1|lora_A)\.(weight|kernel)$"
-)
 
 
 class _Edge(NamedTuple):
@@ -119,7 +113,7 @@ def _by_shape(file: Entry, run: ZeroRun, runs_off_page: int) -> Severity | None:
     if any((e.column or not e.span.row) and (e.snapped - e.span.offset) % SECTOR for e in dense):
         return "error"
     name = run.first.tensor.name
-    if not dense or _ANY_ROWS_ZERO.search(name):
+    if not dense or roles.is_state(run.first.tensor):
         return None
     # Padding comes last, or is the one row of a padding token.
     if len(dense) == 2 and _MATRIX.search(name) and length > (run.first.row + 2) * run.first.item:
@@ -133,11 +127,16 @@ def _by_what_it_covers(file: Entry, run: ZeroRun, spans: list[Span]) -> Severity
     if run.stop != file.size and not stop.meets(PAGE):
         return None
     first, last = (bisect_left(spans, at, key=lambda span: span.offset) for at in run[:2])
-    whole = (span.tensor.name for span in spans[first:last] if span.row and span.stop <= run.stop)
-    names = {name for name in whole if _MATRIX.search(name) and not _ANY_ROWS_ZERO.search(name)}
-    if any(map(_NEVER_ZERO.search, names)) or (names and start.is_inside and start.meets(PAGE)):
+    whole = (span.tensor for span in spans[first:last] if span.row and span.stop <= run.stop)
+    if not (matrices := list(filter(roles.is_weight_matrix, whole))):
+        return None
+    if any(map(roles.is_seldom_zero, matrices)) and (start.is_inside or start.meets(PAGE)):
         return "error"
-    return "warning" if names and (start.is_inside or (first == 0 and len(names) > 1)) else None
+    if start.is_inside and start.meets(PAGE):
+        return "error"
+    return (
+        "warning" if start.is_inside and not all(map(roles.may_start_at_zero, matrices)) else None
+    )
 
 
 def _tears_a_row(file: Entry, edge: _Edge) -> bool:

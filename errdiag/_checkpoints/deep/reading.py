@@ -34,6 +34,9 @@ class Result:
     zero_runs: dict[str, list[ZeroRun]] = field(default_factory=dict)
     spans: dict[str, list[Span]] = field(default_factory=dict)  # that were searched for zeros
     digests: dict[str, str] = field(default_factory=dict)
+    scanned: set[tuple[str, Tensor]] = field(default_factory=set)  # each with a file that has it
+    written: set[tuple[str, Tensor]] = field(default_factory=set)  # those that are not all zeros
+    unread: set[str] = field(default_factory=set)  # files with data in a form that we do not know
 
     def count(self, tensor: Tensor, tally: NonFiniteCount) -> None:
         if self.tallies.setdefault(tensor, tally) is not tally:
@@ -42,6 +45,9 @@ class Result:
     def merge(self, other: Result) -> None:
         self.errors += other.errors
         self.digests |= other.digests
+        self.scanned |= other.scanned
+        self.written |= other.written
+        self.unread |= other.unread
         for tensor, tally in other.tallies.items():
             self.count(tensor, tally)
         for path, runs in other.zero_runs.items():
@@ -81,6 +87,10 @@ class Reading:
             offset += len(block)
 
     def scan_values(self, block: memoryview, span: Span, position: int) -> None:
+        if block and (key := (self._path, span.tensor)) not in self.result.written:
+            self.result.scanned.add(key)
+            if any(block[:64]) or np.frombuffer(block, np.uint8).max():
+                self.result.written.add(key)
         if tally := count_non_finite(block, span, position, self._path):
             self.result.count(span.tensor, tally)
 

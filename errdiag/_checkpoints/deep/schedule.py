@@ -7,13 +7,18 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
+from errdiag._checkpoints.deep import roles
 from errdiag._checkpoints.deep.holes import judge_zeros
 from errdiag._checkpoints.deep.jobs import TASK_BYTES, DigestJob, Job
 from errdiag._checkpoints.deep.reading import Result, Task, run_task
+from errdiag._checkpoints.deep.unwritten import judge_zero_tail, judge_zero_weights
 from errdiag._checkpoints.deep.values import judge_values
 from errdiag._checkpoints.faults import Stopped
 from errdiag._checkpoints.inspection import Inspection
+from errdiag._checkpoints.storage import Entry
+from errdiag._checkpoints.tensors import Tensor
 from errdiag._monitor import Progress
+from errdiag._text import counted
 
 _MOST_LOCAL_THREADS = 16
 _REMOTE_THREADS = 8
@@ -114,11 +119,36 @@ def _judge(inspection: Inspection, jobs: list[Job], total: Result) -> None:
         and total.digests.get(job.file.path) == job.expected
     }
     files = {job.file.path: job.file for job in jobs}
-    for path in sorted(total.zero_runs.keys() - vouched):
-        spans = sorted(total.spans.get(path, ()), key=lambda span: span.offset)
+    if total.unread:
+        inspection.caveats["data inside pickles that is neither a tensor nor a plain array"] = None
+    _judge_zeros(inspection, files, total, vouched)
+
+
+def _judge_zeros(
+    inspection: Inspection, files: dict[str, Entry], total: Result, vouched: set[str]
+) -> None:
+    zeros: dict[str, set[Tensor]] = {}
+    for path, tensor in total.scanned - total.written:
+        zeros.setdefault(path, set()).add(tensor)
+    written = {tensor for _, tensor in total.written}
+    damaged = {path for path, _ in total.errors}
+    for path in sorted((total.zero_runs.keys() & total.spans.keys()) - vouched):
+        spans = sorted(total.spans[path], key=lambda span: span.offset)
         with inspection.blaming(path):
-            if spans:
-                inspection.faults += judge_zeros(files[path], total.zero_runs[path], spans)
+            faults = list(judge_zeros(files[path], total.zero_runs[path], spans))
+            if not any(fault.severity == "error" for fault in faults):
+                tail = judge_zero_tail(files[path], spans, zeros.get(path, ()), written)
+                faults = [tail] if tail else faults
+            inspection.faults += faults
+            damaged.update(fault.path for fault in faults if fault.severity == "error")
+    # What was read of a damaged file says nothing of the rest, and would only repeat the fault.
+    written |= {tensor for path in damaged for tensor in zeros.pop(path, ())}
+    blank = {tensor: path for path in sorted(zeros) for tensor in sorted(zeros[path] - written)}
+    faults = list(judge_zero_weights(blank, written))
+    inspection.faults += faults
+    if not faults and (passed := sorted(t.name for t in blank if roles.is_weight_matrix(t))):
+        text = f"whether {counted(len(passed), 'weight')} of only zeros, such as {passed[0]}, "
+        inspection.caveats[f"{text}started at zero or went unwritten"] = None
 
 
 def _show(inspection: Inspection, done: int, size: int) -> None:

@@ -46,12 +46,13 @@ _MASK = re.compile(r"(?i)(masks?|causal|alibi)(_?(bias|buffer|cache|value|\d+))?
 _MAYBE_MASK = re.compile(r"(?i)mask|causal|alibi")  # as are `mask_token` and `mask_decoder.bias`
 # Records of the best or the extreme so far start at infinity, and hold NaN until first set.
 _RECORD = re.compile(r"(?i)best|kth_value|metric|score|loss|early_?stop")
-_OBSERVER = re.compile(r"\b(min|max)_vals?$")
+_HISTORY = re.compile(r"(?i)history|losses|metrics|per_class")
+_BOUND = re.compile(r"\b((min|max)_vals?|low|high)$")  # of an observer, or of a Gym space
 _OF_A_LAYER = re.compile(r"(?i)(bias|scale|gamma|beta|running_\w+)$|\bparams\.")
 _SMALL = 64
 _HINT = (
     "Training diverged or overflowed before this save, or the bytes were damaged. Resume from an "
-    "earlier step (--deep --latest-good finds one), and look for the cause with `errdiag scan`."
+    "earlier step (--latest-good finds one), and look for the cause with `errdiag scan`."
 )
 
 
@@ -131,7 +132,8 @@ def _severity(tensor: Tensor, tally: NonFiniteCount) -> Severity | None:
     if _LEARNED.search(name):
         return "error"
     is_small_record = tensor.elements <= _SMALL and len(tensor.shape) < 2 and _RECORD.search(name)
-    if _OBSERVER.search(name) or (is_small_record and not _OF_A_LAYER.search(name)):
+    is_record = is_small_record or _HISTORY.search(name)
+    if _BOUND.search(name) or (is_record and not _OF_A_LAYER.search(name)):
         return "warning" if tally.nan else None
     if tally.nan:
         return "error"

@@ -33,7 +33,7 @@ class SliceJob(NamedTuple):
     def run(self, reading: Reading) -> None:
         piece = self.piece
         archive = _open_slice(reading.read, piece, self.file.path)
-        for job in torch_zip.record_jobs(self.file, archive, archive.views):
+        for job in torch_zip.record_jobs(self.file, archive):
             spans = [
                 span._replace(tensor=piece.tensor or _inside(piece.name, span.tensor))
                 for span in job.spans

@@ -11,6 +11,7 @@ from errdiag._checkpoints.contents import Contents, Foreign
 from errdiag._checkpoints.deep.jobs import Job, raw_jobs
 from errdiag._checkpoints.faults import Damage, Fault, cut_short
 from errdiag._checkpoints.formats import torch_zip
+from errdiag._checkpoints.formats.pickled_arrays import array_jobs
 from errdiag._checkpoints.formats.torch_tensors import (
     View,
     find_views,
@@ -43,7 +44,6 @@ _WELL_KNOWN = (
     "torch.distributed.checkpoint.filesystem._StorageInfo",
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _DCP_NAMES),
 )
-_NUMPY_ARRAY = re.compile(r"numpy\..*\.(_reconstruct|_frombuffer)")
 
 
 def read(file: Entry) -> Contents:
@@ -84,11 +84,10 @@ def _read_zip(file: Entry) -> Contents:
     return Contents(
         "torch.save" if has_checksums else "torch.save without CRC-32",
         [view.tensor for view in archive.views],
-        lambda: torch_zip.record_jobs(file, archive, archive.views),
+        lambda: torch_zip.record_jobs(file, archive),
         has_checksums,
         list(_faults(file, archive.pickle, archive.views)),
-        _caveats(file, archive.pickle),
-        archive.pickle.value,
+        data=archive.pickle.value,
     )
 
 
@@ -123,9 +122,10 @@ def _read_legacy(file: Entry) -> Contents:
         for key, start in starts.items():
             for span in spans.get(key, ()):
                 yield from raw_jobs(file, span._replace(offset=start + span.offset))
+        yield from array_jobs(file, pickle, 0)
 
-    tensors, caveats = [view.tensor for view in views], _caveats(file, pickle)
-    return Contents("legacy torch.save", tensors, jobs, False, faults, caveats, pickle.value)
+    tensors = [view.tensor for view in views]
+    return Contents("legacy torch.save", tensors, jobs, False, faults, pickle.value)
 
 
 def _is_one_pickle(file: Entry) -> bool:
@@ -135,12 +135,6 @@ def _is_one_pickle(file: Entry) -> bool:
     except Damage:
         return False
     return window.tell() == file.size
-
-
-def _caveats(file: Entry, pickle: Unpickled) -> list[str]:
-    is_random_state = file.name.startswith(("rng_state", "random_states"))  # all integers
-    has_arrays = not is_random_state and any(map(_NUMPY_ARRAY.fullmatch, pickle.names))
-    return ["the values of NumPy arrays inside pickles"] if has_arrays or pickle.skipped else []
 
 
 def _faults(file: Entry, pickle: Unpickled, views: list[View]) -> Iterator[Fault]:

@@ -101,15 +101,19 @@ def as_view(value: Any, part: str, name: str = "") -> View | None:
 
 
 def find_views(root: Any, part: str) -> list[View]:
-    """In the order of the pickle, named by the keys and attributes that lead to them."""
-    views = []
+    return [value for _, value in named_values(root, part) if isinstance(value, View)]
+
+
+def named_values(root: Any, part: str) -> Iterator[tuple[str, Any]]:
+    """Each `View`, container and object in order, named by the keys that lead to it."""
     seen: set[int] = set()
     pending: list[tuple[Any, str, int]] = [(root, "", 0)]
     while pending:
         value, name, depth = pending.pop()
         if view := as_view(value, part, name or "tensor"):
-            views.append(view)
+            yield name, view
         elif id(value) not in seen:
+            yield name, value
             if depth > NESTING_LIMIT:
                 raise too_deep()
             seen.add(id(value))
@@ -119,7 +123,6 @@ def find_views(root: Any, part: str) -> list[View]:
                 if isinstance(child, dict | list | tuple | Instance)
             ]
             pending += reversed(children)
-    return views
 
 
 def spans_by_storage(views: Iterable[View], big_endian: bool = False) -> dict[str, list[Span]]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from errdiag._checkpoints.contents import Foreign
 from errdiag._checkpoints.faults import HEADER_LIMIT, Damage, OverLimit
+from errdiag._checkpoints.formats.pickled_arrays import ArrayJob, UnreadJob, array_jobs
 from errdiag._checkpoints.formats.torch_tensors import (
     View,
     find_views,
@@ -56,6 +57,7 @@ class Archive(NamedTuple):
     pickle: Unpickled
     views: list[View]
     big_endian: bool
+    pickle_start: int | None  # in the file; None if the pickle is deflated
 
 
 class RecordJob(NamedTuple):
@@ -90,20 +92,21 @@ def open_archive(read: ReadRange, start: int, size: int, part: str) -> Archive:
         if "data/0" in records or ".format_version" in records:
             raise Damage("corrupt", "is a zip with no data.pkl in it")
         raise Foreign("is a zip archive that torch.save did not write")
-    pickle = _read_pickle(read, records["data.pkl"])
+    pickle, pickle_start = _read_pickle(read, records["data.pkl"])
     views = find_views(pickle.value, part)
     _check_storages(records, pickle, views)
     if not records.keys() & {"version", ".data/version"}:
         raise Damage("corrupt", "is a zip with no version record in it")
     big_endian = "byteorder" in records and records["byteorder"].size == len("big")
-    return Archive(records, pickle, views, big_endian)
+    return Archive(records, pickle, views, big_endian, pickle_start)
 
 
-def record_jobs(file: Entry, archive: Archive, views: Iterable[View]) -> Iterator[RecordJob]:
-    spans = spans_by_storage(views, archive.big_endian)
+def record_jobs(file: Entry, archive: Archive) -> Iterator[RecordJob | ArrayJob | UnreadJob]:
+    spans = spans_by_storage(archive.views, archive.big_endian)
     for record in sorted(archive.records.values(), key=lambda record: record.header):
         mine = spans.get(record.name[5:], []) if record.name.startswith("data/") else []
         yield RecordJob(file, record.header, record.stored, record, mine)
+    yield from array_jobs(file, archive.pickle, archive.pickle_start)
 
 
 def data_offset(read: ReadRange, record: Record, tensor: str | None = None) -> int:
@@ -185,7 +188,7 @@ def _record(member: zipfile.ZipInfo, top: str, start: int, size: int) -> Record:
     return Record(name, header, member.compress_size, member.file_size, member.CRC, is_deflated)
 
 
-def _read_pickle(read: ReadRange, record: Record) -> Unpickled:
+def _read_pickle(read: ReadRange, record: Record) -> tuple[Unpickled, int | None]:
     require_small(record.size)
     start = data_offset(read, record)
     stream: Stream
@@ -196,7 +199,7 @@ def _read_pickle(read: ReadRange, record: Record) -> Unpickled:
         stream = io.BytesIO(b"".join(blocks))
     else:
         stream = Window(read, start, record.size)
-    return unpickle(stream, record.size)
+    return unpickle(stream, record.size), None if record.is_deflated else start
 
 
 def _check_storages(records: dict[str, Record], pickle: Unpickled, views: list[View]) -> None:
