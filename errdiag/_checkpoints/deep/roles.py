@@ -9,7 +9,7 @@ from errdiag._checkpoints.tensors import Tensor
 _STATE = re.compile(
     r"(?i)lora_?(b|e|up)|mask|exp_avg|moment|trace|grad|cache|queue|optim|accum|veloc|delta|fisher"
     r"|(\b|_)(ema|shadow|avg|sum)(\b|_)|\b(mu|nu|tx|opt\w*)\b|\b[mv]\b(?!.(weight|kernel)$)"
-    r"|\b(b?oft|miss|bone|shira|c3a|fourierft)_"  # adapters that start as nothing but zeros
+    r"|\b(b?oft|lokr|hada|miss|bone|shira|c3a|fourierft)_"  # adapters that start at zero
 )
 _STATE_FILE = re.compile(r"(?i)optim|opt_?state|moment|grad|cache|mask|delta|^(opt|tx|ema)(\.|$)")
 _WEIGHT = re.compile(r"(weight|kernel|embedding)(\.value)?$")
