@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from errdiag._classify.streams import drops_most
 from errdiag._failure import Json
 from errdiag._grouping import Groups
 from errdiag._ranges import IndexSet
@@ -37,13 +38,30 @@ def forecast(state: ScanState, groups: Groups) -> Json:
             skipped, handling.maximum_exceptions, info.length or 0
         )
     else:
-        long_runs = (run for run in raising.ranges() if len(run) >= handling.maximum_exceptions)
-        result["gives_up_at"] = next((r[handling.maximum_exceptions - 1] for r in long_runs), None)
+        length = state.tally.checked if state.exhausted and state.asked is None else None
+        result |= _giving_up(raising, handling.maximum_exceptions, length)
         result["cut_short"] = any(group.example.rule == "stream-ended" for group in groups)
     return result
 
 
+def _giving_up(raising: IndexSet, attempts: int, length: int | None) -> Json:
+    """Where a stream's wrapper gives up, and whether that is because most items have failed."""
+    failed = 0
+    for run in raising.ranges():
+        for in_a_row, index in enumerate(run, 1):
+            failed += 1
+            if in_a_row >= attempts:
+                return {"gives_up_at": index, "drops_most": False}
+            if drops_most(failed, index + 1 - failed, attempts, at_the_end=False):
+                return {"gives_up_at": index, "drops_most": True}
+    if length and drops_most(failed, length - failed, attempts, at_the_end=True):
+        return {"gives_up_at": length - 1, "drops_most": True}
+    return {"gives_up_at": None, "drops_most": False}
+
+
 def _give_up_probability(bad_share: float, attempts: int, length: int) -> float:
     """That in one epoch some fetch draws a bad sample `attempts` times running."""
+    if attempts == 1:  # an epoch does not draw its first attempts: it asks for every sample
+        return float(bad_share > 0)
     at_one_fetch = bad_share**attempts
     return 1.0 if at_one_fetch >= 1 else -math.expm1(length * math.log1p(-at_one_fetch))

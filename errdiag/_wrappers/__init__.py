@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from errdiag._wrappers.choice import error_handling_dataset
+from errdiag._wrappers.skipping import skipped_in_scan
 from errdiag._wrappers.summary import ExceptionSummary, get_loc
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ __all__ = [
     "ExceptionSummary",
     "error_handling_dataset",
     "get_loc",
+    "skipped_in_scan",
 ]
 
 if not TYPE_CHECKING:

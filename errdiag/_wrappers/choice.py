@@ -11,7 +11,7 @@ from errdiag.errors import NotImplementedFeatureError
 
 if TYPE_CHECKING:
     from errdiag._wrappers.map_style import ErrorHandlingDataset
-    from errdiag._wrappers.recovery import Skip
+    from errdiag._wrappers.skipping import Skip
     from errdiag._wrappers.streams import ErrorHandlingIterableDataset
 
 

@@ -1,8 +1,9 @@
 """Logs each process's unflushed summaries before it ends, however a DataLoader ends it.
 
 - A main process runs `atexit` handlers. A forked worker runs only multiprocessing's finalizers.
-- Persistent workers run neither: their exiting parent terminates them. So the parent first sends
-  its daemon children SIGWINCH, which any process ignores by default, and workers flush on it.
+- Persistent workers run neither: their exiting parent terminates them. So the parent first puts a
+  notice in the temporary folder for a moment, and a worker that has had a failure looks out for it.
+  Unlike a signal, that reaches no other process, and unlike a pipe it needs no inheriting.
 """
 
 from __future__ import annotations
@@ -13,16 +14,14 @@ import functools
 import multiprocessing
 import multiprocessing.util
 import os
-import signal
+import tempfile
 import threading
 import time
-from types import FrameType
 
 from errdiag._wrappers.summary import ExceptionSummary
-from errdiag._wrappers.torch_bases import get_worker_info
 
-_FLUSH_SIGNAL = getattr(signal, "SIGWINCH", None)
 _GRACE_SECONDS = 0.25
+_POLL_SECONDS = 0.05
 _WATCH_LIMIT = 100
 
 _watched: dict[ExceptionSummary, None] = {}  # in order of their latest failure
@@ -47,10 +46,8 @@ def warn_workers_before_exit() -> None:
 def _prepare_to_flush(pid: int) -> None:
     atexit.register(_flush_all)  # the later the handler, the sooner it runs: before logging's own
     multiprocessing.util.Finalize(None, _flush_all, exitpriority=0)
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if _FLUSH_SIGNAL and is_main_thread and get_worker_info() is not None:
-        signal.signal(_FLUSH_SIGNAL, _flush_all)
-        signal.siginterrupt(_FLUSH_SIGNAL, False)  # C code need not expect an interrupted read
+    if (parent := multiprocessing.parent_process()) and multiprocessing.current_process().daemon:
+        threading.Thread(target=_flush_on_notice, args=(parent.pid,), daemon=True).start()
 
 
 @functools.cache
@@ -59,18 +56,33 @@ def _prepare_to_warn(pid: int) -> None:
     multiprocessing.util.Finalize(None, _warn_workers, exitpriority=0)
 
 
-def _flush_all(number: int = 0, frame: FrameType | None = None) -> None:
+def _flush_all() -> None:
     for summary in list(_watched):
         summary.flush()
 
 
+def _notice_of(pid: int | None) -> str:
+    return os.path.join(tempfile.gettempdir(), f"errdiag-{pid}-is-exiting")
+
+
+def _flush_on_notice(parent: int | None) -> None:
+    pause, was_posted = threading.Event(), False
+    with contextlib.suppress(OSError):  # there is no temporary folder
+        while not pause.wait(_POLL_SECONDS):
+            is_posted = os.path.exists(_notice_of(parent))
+            if is_posted and not was_posted:  # a killed job may have left one for good
+                _flush_all()
+            was_posted = is_posted
+
+
 def _warn_workers() -> None:
-    workers = [child.pid for child in multiprocessing.active_children() if child.daemon]
-    if _FLUSH_SIGNAL and workers:
-        for pid in filter(None, workers):
-            with contextlib.suppress(OSError):
-                os.kill(pid, _FLUSH_SIGNAL)
-        time.sleep(_GRACE_SECONDS)
+    if any(child.daemon for child in multiprocessing.active_children()):
+        with contextlib.suppress(OSError):
+            os.mkdir(notice := _notice_of(os.getpid()))
+            try:
+                time.sleep(_GRACE_SECONDS)
+            finally:
+                os.rmdir(notice)
 
 
 def forget_counts() -> None:

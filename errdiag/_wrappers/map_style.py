@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,8 @@ from errdiag._config import ErrorHandlingConfig
 from errdiag._ranges import IndexSet
 from errdiag._text import counted, share
 from errdiag._wrappers.forwarding import PipeWrapper, Wrapper
-from errdiag._wrappers.recovery import Recovery, Skip, read_skip
+from errdiag._wrappers.recovery import Recovery
+from errdiag._wrappers.skipping import Skip, note_skipped, read_skip
 from errdiag._wrappers.summary import log
 from errdiag._wrappers.torch_bases import Dataset, MapDataPipe, Sample
 from errdiag.errors import ConfigError, NotImplementedFeatureError, RunError
@@ -46,7 +46,7 @@ class ErrorHandlingDataset(Wrapper, Dataset[Sample]):  # type: ignore[misc]
                 hint="Give it __len__ and __getitem__, or use ErrorHandlingIterableDataset.",
             )
         self.dataset = dataset
-        self._recovery = Recovery(config, read_skip(skip))
+        self._recovery = Recovery(config, read_skip(skip, dataset))
         self._length = 0  # as last seen; an index beyond it makes us ask again
         if self._recovery.skip:
             _announce(self._recovery.skip, len(dataset))
@@ -63,6 +63,7 @@ class ErrorHandlingDataset(Wrapper, Dataset[Sample]):  # type: ignore[misc]
         recovery = self._recovery
         sample: Sample
         if recovery.skip is not None and index in recovery.skip:
+            note_skipped(index)
             return self._fetch_one(index, self._by_index)[1]  # type: ignore[no-any-return]
         try:
             sample = self.dataset[index]
@@ -131,7 +132,10 @@ class ErrorHandlingDataset(Wrapper, Dataset[Sample]):  # type: ignore[misc]
         if indices and not (min(indices) >= 0 and max(indices) < self._length):
             indices = list(map(self._checked, indices))
         if (skip := recovery.skip) is not None:
-            indices = [next(_stand_ins(i, self._length, skip)) if i in skip else i for i in indices]
+            for place, index in enumerate(indices):
+                if index in skip:
+                    note_skipped(index)
+                    indices[place] = next(_stand_ins(index, self._length, skip))
         failures = 0
         while True:
             try:
@@ -163,19 +167,29 @@ class ErrorHandlingMapDataPipe(PipeWrapper, ErrorHandlingDataset[Sample], MapDat
 
 def _stand_ins(index: int, length: int, skip: IndexSet) -> Iterator[int]:
     """Every other index once, in an order that `index` decides; then itself; and so on."""
-    generator = random.Random(index)
-    start, stride = generator.randrange(length), generator.randrange(length) + 1
-    while math.gcd(stride, length) != 1:  # so that the walk visits every index
-        stride += 1
     found = True
     while found:
         found = False
-        others = ((start + step * stride) % length for step in range(length))
-        for candidate in chain((other for other in others if other != index), [index]):
+        others = (other for other in _shuffled(length, index) if other != index)
+        for candidate in chain(others, [index]):
             if candidate not in skip:
                 found = True
                 yield candidate
     raise RunError("skip= leaves no sample to serve", hint="Scan the dataset again.")
+
+
+def _shuffled(length: int, seed: int) -> Iterator[int]:
+    """A Fisher-Yates shuffle of `range(length)`, made only as far as it is read.
+
+    Each draw is independent of where the last one fell. A fixed stride would, for some index,
+    stay inside a run of bad samples.
+    """
+    generator = random.Random(seed)
+    moved: dict[int, int] = {}
+    for place in range(length):
+        pick = generator.randrange(place, length)
+        yield moved.get(pick, pick)
+        moved[pick] = moved.get(place, place)
 
 
 def _are_indices(keys: Sequence[Any]) -> bool:

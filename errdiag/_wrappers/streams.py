@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from types import GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
+from errdiag._classify.streams import Death, StreamFate, drops_most
 from errdiag._config import ErrorHandlingConfig
 from errdiag._text import counted
 from errdiag._wrappers.forwarding import PipeWrapper, Wrapper
-from errdiag._wrappers.recovery import Recovery, Skip, read_skip
+from errdiag._wrappers.recovery import Recovery
+from errdiag._wrappers.skipping import Skip, length_of, note_skipped, read_skip
 from errdiag._wrappers.summary import log
 from errdiag._wrappers.torch_bases import IterableDataset, IterDataPipe, Sample, get_worker_info
 from errdiag.errors import ConfigError
@@ -18,7 +19,6 @@ from errdiag.errors import ConfigError
 class ErrorHandlingIterableDataset(Wrapper, IterableDataset[Sample]):  # type: ignore[misc]
     """A stream that goes on to its next item where one raises.
 
-    A generator cannot go on once it has raised. Its epoch then ends, with a logged warning.
     Other attributes reach the wrapped dataset.
 
     Args:
@@ -28,7 +28,8 @@ class ErrorHandlingIterableDataset(Wrapper, IterableDataset[Sample]):  # type: i
             `errdiag scan --bad-indices` wrote. A stream still has to produce them.
 
     Raises:
-        RuntimeError: From a fetch, once `maximum_exceptions` items in a row have failed.
+        RuntimeError: From a fetch, if the stream has died of an error, as a generator does, if
+            `maximum_exceptions` items in a row have failed, or if most of its items have.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class ErrorHandlingIterableDataset(Wrapper, IterableDataset[Sample]):  # type: i
         skip: Skip = None,
     ) -> None:
         self.dataset = dataset
-        self._recovery = Recovery(config, read_skip(skip))
+        self._recovery = Recovery(config, read_skip(skip, dataset))
         if self._recovery.skip:
             log(f"skip= drops {counted(len(self._recovery.skip), 'item')} of the stream")
 
@@ -93,11 +94,13 @@ class _RecoveringIterator(Iterator[Sample]):
         self._iterator = iter(dataset)
         self._recovery = recovery
         self._position = -1
+        self._failed = self._skipped = 0  # of the positions so far; the others were served
+        self._fate = StreamFate(self._iterator)
+        self._last_error: Exception | None = None
 
     def __next__(self) -> Sample:
         recovery = self._recovery
         failures = 0
-        has_just_failed = False
         while True:
             position = self._position = self._position + 1
             is_wanted = recovery.skip is None or position not in recovery.skip
@@ -105,24 +108,19 @@ class _RecoveringIterator(Iterator[Sample]):
                 item = next(self._iterator)
             except StopIteration:
                 self._position -= 1
-                recovery.summary.flush()
-                if has_just_failed:
-                    self._warn_if_cut_short(position)
+                self._end(position)
                 raise
             except Exception as error:
                 if recovery.lets_through(error):
                     raise
-                has_just_failed = True
-                if is_wanted:
-                    failures += 1
-                    recovery.absorb(error, position, failures)
-                else:
-                    recovery.count(error, position)
+                failures += is_wanted
+                self._absorb(error, position, failures if is_wanted else 0)
             else:
                 if is_wanted:
                     recovery.summary.step()
                     return item
-                has_just_failed = False
+                self._skipped += 1
+                note_skipped(position)
 
     def __getattr__(self, name: str) -> Any:
         """Such as the `get_state` of Grain's iterators."""
@@ -130,22 +128,44 @@ class _RecoveringIterator(Iterator[Sample]):
             raise AttributeError(name)
         return getattr(self._iterator, name)
 
-    def _warn_if_cut_short(self, seen: int) -> None:
-        """The stream has ended right after an error."""
-        try:
-            length = len(self._dataset)  # type: ignore[arg-type]
-        except Exception:
-            length = None
-        if length is not None and seen >= length:
-            return
-        extent = counted(seen, "item") if length is None else f"{seen:,} of {length:,} items"
-        if isinstance(self._iterator, GeneratorType):
-            log(
-                f"epoch cut short after {extent}: the stream is a generator, and ended at the "
-                "error. Catch the error inside its loop."
-            )
+    def _absorb(self, error: Exception, position: int, failures: int) -> None:
+        """`failures` are those in a row, or 0 at a position that `skip=` drops anyway."""
+        self._fate.failed(error, position)
+        if failures:
+            self._failed, self._last_error = self._failed + 1, error
+            self._recovery.absorb(error, position, failures)
         else:
-            log(
-                f"the stream ended right after an error, at {extent}. Unless that item was its "
-                "last, the epoch was cut short."
-            )
+            self._skipped += 1
+            self._recovery.count(error, position)
+        # With a length, the end shows whether anything was lost. Without, it may never come.
+        if self._fate.lost and self._length() is None:
+            self._die(self._fate.lost)
+        self._check_share(position + 1, at_the_end=False)
+
+    def _end(self, count: int) -> None:
+        if self._failed or self._skipped:
+            if death := self._fate.ended(count, self._length()):
+                self._die(death)
+            self._check_share(count, at_the_end=True)
+        self._recovery.summary.flush()
+
+    def _length(self) -> int | None:
+        """A worker's share of the dataset's length is not known."""
+        worker = get_worker_info()
+        return None if worker and worker.num_workers > 1 else length_of(self._dataset)
+
+    def _die(self, death: Death) -> NoReturn:
+        length = self._length()
+        extent = "" if length is None else f" of {length:,}"
+        self._recovery.give_up(
+            f"the stream died at item {death.position:,}{extent}, so the epoch would be cut short. "
+            "A generator cannot go on after an error; catch it inside the loop",
+            death.error,
+        )
+
+    def _check_share(self, count: int, *, at_the_end: bool) -> None:
+        wanted, failed = count - self._skipped, self._failed
+        limit = self._recovery.config.maximum_exceptions
+        if drops_most(failed, wanted - failed, limit, at_the_end=at_the_end):
+            reason = f"gave up on a stream in which {failed:,} of {counted(wanted, 'item')} failed"
+            self._recovery.give_up(reason, self._last_error)

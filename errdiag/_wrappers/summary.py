@@ -10,9 +10,11 @@ from collections import Counter
 
 from errdiag._capture import failure_from_exception, format_traceback, message_of
 from errdiag._config import ErrorHandlingConfig
+from errdiag._redaction import redact
 from errdiag._text import clip, counted, one_line, printable, share
 
 LOGGER = logging.getLogger("errdiag")
+NO_EXCEPTIONS = "no exceptions"
 
 _KEY_LIMIT = 1000  # distinct keys of one tally
 _KEY_LENGTH = 200
@@ -72,8 +74,8 @@ class ExceptionSummary:
         if loc is None:
             loc = location_of(exc, self.config.exception_location_traceback_depth)
         name = type(exc).__name__
-        message = f"{name}: {clip(message_of(exc), _KEY_LENGTH)}".removesuffix(": ")
-        keys = (message, name, clip(str(loc), 10 * _KEY_LENGTH))
+        message = f"{name}: {clip(redact(message_of(exc)), _KEY_LENGTH)}".removesuffix(": ")
+        keys = (message, name, clip(redact(str(loc)), 10 * _KEY_LENGTH))
         with _lock:
             self._exceptions += 1
             for tally, key in zip(self._tallies.values(), keys, strict=True):
@@ -82,7 +84,7 @@ class ExceptionSummary:
                 self._indices.add(index)
         if self.config.log_full_exception:
             sample = "" if index is None else f" at index {index}"
-            log(f"{name}{sample}, raised at {loc}\n{format_traceback(exc)}")
+            log(redact(f"{name}{sample}, raised at {loc}\n{format_traceback(exc)}"))
 
     def step(self, fetches: int = 1) -> None:
         """Count a fetch, and flush after every `flush_exception_summary_every` of them."""
@@ -94,7 +96,7 @@ class ExceptionSummary:
         """The counts since the last flush, with the commonest rows of each tally."""
         with _lock:
             if not self._exceptions:
-                return "no exceptions"
+                return NO_EXCEPTIONS
             lines = [counted(self._exceptions, "exception")]
             if self._fetches:
                 lines[0] += f" in {counted(self._fetches, 'fetch')}"

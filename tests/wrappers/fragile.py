@@ -38,3 +38,16 @@ class Generated(Stream):
 
     def __iter__(self):
         yield from super().__iter__()
+
+
+class Sized:
+    """A stream that knows its length."""
+
+    def __init__(self, stream, length):
+        self.stream, self.length = stream, length
+
+    def __iter__(self):
+        return iter(self.stream)
+
+    def __len__(self):
+        return self.length

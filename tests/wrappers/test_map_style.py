@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from wrappers.fragile import Batched, Numbers
+from wrappers.fragile import Batched, Numbers, Sized, Stream
 
 import errdiag
 from errdiag import ErrorHandlingConfig, error_handling_dataset
 from errdiag._config.error_handling import SCANNING_VARIABLE, backoff_seconds
+from errdiag._index_list import write_index_list
+from errdiag._ranges import IndexSet
+from errdiag._wrappers import skipped_in_scan
 from errdiag.errors import BreakRequest, ConfigError
 
 NO_WAIT = ErrorHandlingConfig(sleep_backoff=0)
@@ -134,6 +137,41 @@ def test_skipped_samples_are_never_touched_even_as_replacements(encoding, tmp_pa
     assert wrapped.__getitems__([0, 1, 50, -2]) == [1, 1, 1, 1]
     assert set(numbers.touched) == {0, 1}
     assert "skip= replaces 98 of 100 samples (98%)" in caplog.text
+
+
+def test_a_scan_is_told_once_what_skip_withheld(monkeypatch):
+    skipped_in_scan()  # what earlier tests left
+    wrapped = error_handling_dataset(Batched(10), skip=[2, 5, 7])
+    wrapped[2]
+    assert not skipped_in_scan()
+    monkeypatch.setenv(SCANNING_VARIABLE, "1")
+    wrapped[5], wrapped[6], wrapped.__getitems__([0, 7])
+    assert list(error_handling_dataset(Stream(3), skip=[1])) == [0, 2]
+    assert (list(skipped_in_scan()), list(skipped_in_scan())) == ([1, 5, 7], [])
+
+
+def test_a_secret_is_neither_logged_nor_raised_even_in_part(caplog):
+    secret = "Zq8" * 90
+
+    def refused(_):
+        return OSError(f"403 for https://store.example/a.tar?Signature={secret}")
+
+    config = ErrorHandlingConfig(maximum_exceptions=1, log_full_exception=True)
+    wrapped = error_handling_dataset(Numbers(3, {0}, refused), config)
+    with pytest.raises(RuntimeError, match=r"store\.example/a\.tar") as caught:
+        wrapped[0]
+    wrapped.exception_summary.flush()
+    assert caplog.text.count("store.example/a.tar") >= 2
+    assert "Zq8" not in caplog.text + str(caught.value)
+
+
+@pytest.mark.parametrize("make", [Numbers, lambda length: Sized(Stream(length), length)])
+def test_a_list_that_was_made_for_another_length_is_refused(make, tmp_path):
+    write_index_list(path := tmp_path / "bad.txt", IndexSet([2]), 6)
+    assert 2 not in list(error_handling_dataset(make(6), skip=path))
+    assert list(error_handling_dataset(Stream(4), skip=path)) == [0, 1, 3]
+    with pytest.raises(ConfigError, match="dataset of 6 samples, and this one has 8"):
+        error_handling_dataset(make(8), skip=path)
 
 
 def test_an_empty_skip_file_skips_nothing(tmp_path):

@@ -94,7 +94,10 @@ def test_a_pipes_functions_build_on_the_wrapper(data):
     mapped = error_handling_dataset(SequenceWrapper(range(5)).map(refuse_three)).map(str)
     assert mapped[3] in "0124"
     pipe = error_handling_dataset(IterableWrapper(Stream(5, {3}), deepcopy=False))
-    assert list(pipe.map(str))[:3] == ["0", "1", "2"]
+    items = iter(pipe.map(str))
+    assert [next(items) for _ in range(3)] == ["0", "1", "2"]
+    with pytest.raises(RuntimeError, match="the stream died at item 3"):  # pipes are generators
+        next(items)
     left, _ = IterableWrapper(range(3)).fork(2)
     assert list(error_handling_dataset(left).map(str)) == ["0", "1", "2"]
 
@@ -164,25 +167,67 @@ def test_every_worker_and_the_parent_log_each_failure_once(method, tmp_path, dat
     assert "(worker 1): 1 exception in 4 fetches\n  indices: 6" in process.stderr
 
 
-def test_persistent_workers_log_before_their_parent_ends_them(tmp_path, data):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_log_before_their_parent_ends_them(method, tmp_path, data):
     process = run_script(
         tmp_path,
-        """
+        f"""
         from torch.utils.data import DataLoader
         import errdiag
         from errdiag._wrappers import last_words
         from wrappers.fragile import Numbers
 
-        last_words._GRACE_SECONDS = 2  # for a loaded machine
-        wrapped = errdiag.error_handling_dataset(Numbers(100, {1, 6}))
-        loader = DataLoader(
-            wrapped, 4, num_workers=2, persistent_workers=True, multiprocessing_context="fork"
-        )
-        print(sum(map(len, loader)))
+        if __name__ == "__main__":
+            last_words._GRACE_SECONDS = 2  # for a loaded machine
+            wrapped = errdiag.error_handling_dataset(Numbers(100, {{1, 6}}))
+            loader = DataLoader(
+                wrapped, 4, num_workers=2, persistent_workers=True,
+                multiprocessing_context={method!r},
+            )
+            print(sum(map(len, loader)))
         """,
     )
     assert process.stdout == "100\n"
     assert logged_indices(process.stderr) == [1, 6]
+
+
+def test_no_signal_is_sent_and_nothing_is_left_behind(tmp_path):
+    process = run_script(
+        tmp_path,
+        """
+        import multiprocessing, sys, tempfile, time
+        sys.modules["torch"] = None
+        tempfile.tempdir = "."
+        sys.addaudithook(lambda event, args: event == "os.kill" and print(args[1]))
+        import errdiag
+
+        multiprocessing.get_context("fork").Process(
+            target=time.sleep, args=(30,), daemon=True
+        ).start()
+        errdiag.error_handling_dataset([1, 2])[0]
+        """,
+    )
+    assert process.stdout == "15\n"  # multiprocessing's own SIGTERM
+    assert os.listdir(tmp_path) == ["train.py"]
+
+
+def test_a_loader_that_has_lost_one_workers_generator_raises(data):
+    class Shared(data.IterableDataset):
+        def __iter__(self):
+            yield from map(refuse_three, range(data.get_worker_info().id, 40, 2))
+
+    loader = data.DataLoader(Shared(), num_workers=2, multiprocessing_context="fork")
+    batches = iter(error_handling_dataset(loader))
+    with pytest.raises(RuntimeError, match="died at item 3"):
+        list(batches)
+    batches._iterator._shutdown_workers()
+
+
+def test_a_hugging_face_stream_that_dies_raises():
+    datasets = pytest.importorskip("datasets")
+    stream = datasets.Dataset.from_dict({"x": range(6)}).to_iterable_dataset()
+    with pytest.raises(RuntimeError, match="died at item 3"):
+        list(error_handling_dataset(stream.map(lambda row: {"x": refuse_three(row["x"])})))
 
 
 def test_the_wrappers_work_with_no_torch(tmp_path):

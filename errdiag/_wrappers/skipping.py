@@ -1,0 +1,75 @@
+"""Reads `skip=`, and tells a scan which samples it has kept from being examined."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable
+
+from errdiag._config.error_handling import SCANNING_VARIABLE
+from errdiag._files import StrPath
+from errdiag._index_list import read_index_list
+from errdiag._ranges import IndexSet
+from errdiag._text import counted
+from errdiag.errors import ConfigError
+
+Skip = StrPath | Iterable[int] | None
+
+_SKIP_LIMIT = 1 << 32  # indices in all; `0-999999999999` is a typing error, and would fill memory
+
+_passed_over = IndexSet()
+
+
+def read_skip(skip: Skip, dataset: object) -> IndexSet | None:
+    """The indices of `dataset` never to touch, or None if there are none."""
+    if skip is None:
+        return None
+    if isinstance(skip, str | os.PathLike):
+        return _read_file(skip, length_of(dataset)) or None
+    hint = "Pass the file that `errdiag scan --bad-indices` wrote, or whole numbers from 0."
+    try:
+        indices = [operator.index(index) for index in skip]
+    except TypeError as error:
+        raise ConfigError(f"skip does not hold indices: {error}", hint=hint) from None
+    if indices and min(indices) < 0:
+        raise ConfigError(f"skip holds the negative index {min(indices)}", hint=hint)
+    return IndexSet(indices) or None
+
+
+def length_of(dataset: object) -> int | None:
+    """None for a stream that does not know, however it says so."""
+    try:
+        return len(dataset)  # type: ignore[arg-type]
+    except Exception:
+        return None
+
+
+def note_skipped(index: int) -> None:
+    """Record, for `skipped_in_scan`, that `index` was asked for and `skip=` withheld it."""
+    if os.environ.get(SCANNING_VARIABLE):
+        _passed_over.add(index)
+
+
+def skipped_in_scan() -> IndexSet:
+    """Under a scan, what this process's wrappers have withheld since the last call.
+
+    Each index is in the numbering of the dataset inside its wrapper.
+    """
+    global _passed_over
+    taken, _passed_over = _passed_over, IndexSet()
+    return taken
+
+
+def _read_file(path: StrPath, length: int | None) -> IndexSet:
+    listed, name = read_index_list(path), os.fspath(path)
+    if length is not None and listed.length not in (None, length):
+        remedy = "Scan this dataset without skip=, with --bad-indices naming a new file."
+        raise ConfigError(
+            f"{name} was made for a dataset of {counted(listed.length or 0, 'sample')}, and this "
+            f"one has {length:,}, so its indices may name other samples. {remedy}",
+            hint=remedy,
+        )
+    if sum(map(len, listed.runs)) > _SKIP_LIMIT:
+        message = f"{name} names more than {_SKIP_LIMIT:,} indices"
+        raise ConfigError(message, hint="Check its runs for a typing error.")
+    return IndexSet.from_ranges(listed.runs)
