@@ -17,6 +17,7 @@ from errdiag.errors import RunError
 def read_logs(
     paths: StrPath | Iterable[StrPath],
     *,
+    running: bool = False,
     max_failures: int | None = None,
     fail_on: Severity | None = None,
     ignore: Sequence[str] = (),
@@ -27,6 +28,7 @@ def read_logs(
 
     Args:
         paths: A log file or a folder of them, or several. `-` is standard input.
+        running: The job has not ended, so a log that stops short of its total is no failure.
         max_failures: Pass with up to this many failures.
         fail_on: With "warning", a failure that the job survived fails the report too.
         ignore: Rule ids and fingerprints to tolerate.
@@ -50,7 +52,9 @@ def read_logs(
         baseline=baseline,
     )
     targets = [paths] if isinstance(paths, str | os.PathLike) else paths
-    report = check_logs([os.fsdecode(path) for path in targets], settings, Monitor())
+    report = check_logs(
+        [os.fsdecode(path) for path in targets], settings, Monitor(), running=running
+    )
     if report.error:
         raise RunError(report.error.message, hint=report.error.hint)
     return gate.apply(report)

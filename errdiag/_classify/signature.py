@@ -25,8 +25,7 @@ class Signature:
     Failures of different `kind` never share a group. A row matches if one of its `needles`
     (lower case) is in `Type: message`, and `pattern`, if given, is found there too.
 
-    A `standalone` row is also a failure on a line of a log with no traceback around it. In a
-    large log such a line is found only by a needle of 15 characters or more.
+    A `standalone` row is also a failure on a line of a log with no traceback around it.
     """
 
     kind: str

@@ -28,6 +28,10 @@ def logs(
         bool,
         typer.Option("--follow", "-f", help="Keep reading as the logs grow, until Ctrl-C."),
     ] = False,
+    running: Annotated[
+        bool,
+        typer.Option("--running", help="The job has not ended, so its log may stop at any step."),
+    ] = False,
     config: options.ConfigFile = None,
     format_name: options.Format = "table",
     reports: options.Reports = None,
@@ -48,7 +52,7 @@ def logs(
 
         if not paths and (sys.stdin is None or sys.stdin.isatty()):
             raise ConfigError("no log was named", hint="Name files or folders, or pipe a log in.")
-        return check_logs(targets, settings, monitor, follow=follow)
+        return check_logs(targets, settings, monitor, follow=follow, running=running)
 
     flags = options.SharedFlags(
         config, format_name, reports, quiet, max_failures, fail_on, ignore, baseline

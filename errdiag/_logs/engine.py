@@ -12,8 +12,9 @@ from errdiag._failure import Json
 from errdiag._logs.files.job import JobLogs
 from errdiag._logs.files.sources import STDIN
 from errdiag._logs.findings import findings_of
-from errdiag._logs.headline import headline
+from errdiag._logs.headline import headline, unfinished_headline
 from errdiag._logs.judging.blame import Verdict, judge
+from errdiag._logs.judging.unfinished import unfinished
 from errdiag._monitor import Monitor, Progress
 from errdiag._report import Finding, Refusal, Report
 from errdiag._text import counted
@@ -24,9 +25,17 @@ _DISCOVERY_SECONDS = 2.0
 
 
 def check_logs(
-    targets: Sequence[str], config: Config, monitor: Monitor, *, follow: bool = False
+    targets: Sequence[str],
+    config: Config,
+    monitor: Monitor,
+    *,
+    follow: bool = False,
+    running: bool = False,
 ) -> Report:
-    """Read the logs of one job. With `follow`, read on until `monitor` asks to stop."""
+    """Read the logs of one job. With `follow`, read on until `monitor` asks to stop.
+
+    The logs of a job that is followed, or said to be `running`, may stop short of their total.
+    """
     if not targets:
         raise ConfigError(
             "no log was named", hint="Name files or folders, or - for standard input."
@@ -38,7 +47,7 @@ def check_logs(
         job.finish()
     if not monitor.stop_signal and not any(reader.skimmer.has_text for reader in job.readers):
         raise _nothing_to_read(job)
-    return _report(job, monitor.stop_signal)
+    return _report(job, monitor.stop_signal, running=running or follow)
 
 
 def _read(job: JobLogs, monitor: Monitor) -> None:
@@ -106,17 +115,21 @@ def _nothing_to_read(job: JobLogs) -> ConfigError:
     )
 
 
-def _report(job: JobLogs, signal: int | None) -> Report:
+def _report(job: JobLogs, signal: int | None, *, running: bool) -> Report:
     verdict = judge(job.logs)
     findings = findings_of(verdict)
+    failed = len({(record.log, record.number) for record in verdict.records if record.is_fatal})
+    lead = headline(verdict, findings)
+    if not (failed or running or signal or job.damage()) and (short := unfinished(job.logs)):
+        findings, failed, lead = [short, *findings], 1, unfinished_headline(short)
     report = Report(
         command="logs",
         targets=job.targets,
         unit="line",
         checked=job.lines,
-        failed=len({(record.log, record.number) for record in verdict.records if record.is_fatal}),
-        not_checked=list(_blind_spots(job, verdict)),
-        headline=headline(verdict, findings),
+        failed=failed,
+        not_checked=list(_blind_spots(job, has_died=bool(failed))),
+        headline=lead,
         findings=findings,
         details={"logs": _details(job, verdict)},
     )
@@ -141,12 +154,11 @@ def _details(job: JobLogs, verdict: Verdict) -> Json:
     }
 
 
-def _blind_spots(job: JobLogs, verdict: Verdict) -> Iterator[str]:
+def _blind_spots(job: JobLogs, *, has_died: bool) -> Iterator[str]:
     if job.skipped:
         yield f"{counted(len(job.skipped), 'binary file')}, such as {job.skipped[0]}."
     if forgotten := sum(log.forgotten for log in job.logs):
         yield f"{counted(forgotten, 'further failure')}, of too many kinds to keep."
-    has_died = any(record.is_fatal for record in verdict.records)
     if not has_died and not any(log.vitals.finished for log in job.logs):
         yield (
             "whether the job finished, which the logs do not say. One that hangs, or is killed "

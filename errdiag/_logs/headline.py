@@ -10,6 +10,7 @@ from errdiag._logs.advice import as_advice
 from errdiag._logs.judging.blame import Verdict
 from errdiag._logs.judging.record import Record
 from errdiag._logs.judging.silence import Roll
+from errdiag._logs.lines import start_of
 from errdiag._ranges import IndexSet, format_ranges
 from errdiag._report import Finding
 from errdiag._text import counted, one_line
@@ -40,11 +41,18 @@ def headline(verdict: Verdict, findings: list[Finding]) -> str:
     return "No failure was found."
 
 
+def unfinished_headline(finding: Finding) -> str:
+    return (
+        f"{finding.message.rstrip('.')}, with no sign why; ask the scheduler how the job ended, or "
+        "pass --running if it has not."
+    )
+
+
 def _what_happened(root: Record, finding: Finding) -> str:
     detail = finding.message.partition("\nLast error:\n")[2]  # NCCL's first line says little
     message = one_line((detail or finding.message).partition("\n")[0]).rstrip(".")
     if len(message) > _MESSAGE_CHARACTERS:
-        message = message[:_MESSAGE_CHARACTERS].rsplit(" ", 1)[0].rstrip(".,:") + " ..."
+        message = start_of(message, _MESSAGE_CHARACTERS).rsplit(" ", 1)[0].rstrip(".,:") + " ..."
     where = f" at {finding.locations[0]}" if finding.locations else ""
     ranks = finding.ranks or []
     who = _named(ranks).capitalize() if ranks else "The job"

@@ -10,19 +10,33 @@ from typing import Literal, NamedTuple
 
 from errdiag._classify.signature import Role
 from errdiag._failure import Failure, Location
-from errdiag._logs.lines import NOBODY, Line, Speaker
+from errdiag._logs.lines import NOBODY, Line, Speaker, start_of
 from errdiag._stacks import display_path, looks_like_library
 
 MESSAGE_CHARACTERS = 1000
+
+#: The most that Python holds back of standard output: as a rule, and on any release or disk.
+USUAL_BUFFER = 1 << 14
+LARGEST_BUFFER = 1 << 18
 
 _QUOTED = 200
 _LAUNCHER_SCRIPT = re.compile(r"/bin/[\w-]+$")
 _SHRUG = re.compile(
     r"(?i)\b(?:retry|try(?:ing)? again|continuing|skipping|ignor|falling back|reducing|non-fatal)"
 )
+_RUN_FAILED = (
+    r"\b(?:train(?:ing)?|run|job|experiment)(?: loop| run)?(?: has)? (?:failed|crashed|aborted)"
+    r"(?!.*\b(?:retry|restart|resum|continu))"
+)
 _DESPAIR = re.compile(
     r"(?i)giving up|gave up|\baborting\b|\bexiting\b|\bnot (?:retry|continu)|no more retr"
     r"|retr\w+ (?:limit|budget)|retr\w+ exhausted|(?:cannot|can't|unable to) continue"
+    rf"|{_RUN_FAILED}"
+)
+_ENDS_THE_RUN = re.compile(
+    rf"(?i){_RUN_FAILED}|(?<!non-)\bfatal\b|\b(?:exiting|aborting|shutting down)\W*$"
+    r"|unhandled|uncaught"
+    r"|(?:error|exception)(?: occurred)? (?:in|during|while) (?:the )?(?:training|main)(?! step)"
 )
 #: Text that only speaks of a failure: advice, a setting, or what a model was asked or answered.
 _HEARSAY = re.compile(
@@ -70,6 +84,7 @@ class Incident:
     retold: bool = False  # a launcher or a driver repeats what a worker may have printed
     first_seen: bool = False  # the launcher names it as the first failure that it observed
     flushes_late: bool = False  # buffered output from before the failure may follow it
+    buffer: int = 0  # if it seems to end the run, the bytes of older output that may follow it
     collective: str | None = None  # the one in which it timed out
     next_command: str | None = None
     doubts: list[str] = field(default_factory=list)
@@ -82,7 +97,9 @@ class Incident:
 def quoted(line: Line) -> Line:
     """`line`, short enough to keep."""
     text = line.text.strip()
-    return line._replace(text=text if len(text) <= _QUOTED else f"{text[: _QUOTED - 4]} ...")
+    return line._replace(
+        text=text if len(text) <= _QUOTED else f"{start_of(text, _QUOTED - 4)} ..."
+    )
 
 
 def with_named_rank(speaker: Speaker, text: str) -> Speaker:
@@ -100,6 +117,11 @@ def is_shrug(text: str) -> bool:
 def is_despair(text: str) -> bool:
     """Whether the program says that it stops here."""
     return _DESPAIR.search(text, 0, 400) is not None
+
+
+def ends_the_run(text: str) -> bool:
+    """Whether the program says that the whole run has failed, and not one of its tasks."""
+    return _ENDS_THE_RUN.search(text, 0, 400) is not None and not is_shrug(text)
 
 
 def is_hearsay(lead: str) -> bool:

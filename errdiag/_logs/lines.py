@@ -9,11 +9,17 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from errdiag._redaction import redact
 from errdiag._text import clip
 
 TRACEBACK = "Traceback (most recent call last)"
 
 _LONGEST_TEXT = 8000
+_RUNTIME_PIECE = 1 << 12  # less than any such piece, even in characters of four bytes
+_LONGEST_JOINED = 1 << 20
+_CRI_LINE = re.compile(rb"\d{4}-\S{15,31} (?P<stream>stdout|stderr) (?P<tag>[FP])(?: |$)")
+_DOCKER_START = b'{"log":"'
+_DOCKER_END = re.compile(rb'","stream":"(?P<stream>stdout|stderr)"')
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)|[()][AB0])"
     r"|(?:#033|\^\[)\[[\d;]{0,20}m|[\x00\ufeff]+"
@@ -101,9 +107,38 @@ class Line(NamedTuple):
         return match and match[match.lastindex or 0][0].upper().replace("C", "F")
 
 
-def parse_line(number: int, raw: bytes | bytearray) -> Iterator[Line]:
+def start_of(text: str, limit: int) -> str:
+    """At most `limit` characters of `text`. A secret goes first, as half of one cannot be found."""
+    return text if len(text) <= limit else redact(text)[:limit]
+
+
+class SplitLines:
+    """Joins the pieces into which a container runtime splits a line of over 16 KiB."""
+
+    def __init__(self) -> None:
+        self.open: dict[bytes, tuple[int, bytes]] = {}  # by stream: the line's number and start
+
+    def join(self, number: int, raw: bytes) -> tuple[int, bytes] | None:
+        """The line that `raw` ends and its number, or None if more of it is to come."""
+        if not self.open and b" P " not in raw[:48] and len(raw) < _RUNTIME_PIECE:
+            return number, raw
+        if match := _CRI_LINE.match(raw):
+            text_start, text_end, is_whole = match.end(), len(raw), match["tag"] == b"F"
+        elif raw.startswith(_DOCKER_START) and (match := _DOCKER_END.search(raw)):
+            text_start, text_end = len(_DOCKER_START), match.start()
+            is_whole = raw.endswith(b"\\n", 0, text_end)
+        else:
+            return number, raw
+        number, start = self.open.pop(match["stream"], (number, raw[:text_start]))
+        if is_whole or len(start) > _LONGEST_JOINED:
+            return number, start + raw[text_start:]
+        self.open[match["stream"]] = number, start + raw[text_start:text_end]
+        return None
+
+
+def parse_line(number: int, raw: bytes, speaker: Speaker = NOBODY) -> Iterator[Line]:
     """The lines in one line of the file: a progress bar or a JSON record holds several."""
-    return _split(Line(number, raw.decode(errors="replace")), nesting=0)
+    return _split(Line(number, raw.decode(errors="replace"), speaker), nesting=0)
 
 
 def _split(outer: Line, nesting: int) -> Iterator[Line]:

@@ -31,4 +31,13 @@ RULES = (
         "The log ends at a fatal message that has no traceback.",
         "Read the lines around the evidence. Logging the traceback too would give the source line.",
     ),
+    Rule(
+        "unfinished",
+        "error",
+        "process",
+        "The log's last words are a count of steps, short of its total.",
+        "The job hung, or was killed together with its launcher. Ask the scheduler how it ended, "
+        "and look for an oom-kill in the node's dmesg. If it is still running, pass --running; if "
+        "it stops early on purpose, have it print that.",
+    ),
 )

@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from logs import log_kit as kit
 
 import errdiag
-from errdiag._logs.parsing.log import PHRASES
+from errdiag._logs.parsing.log import CUES
 from errdiag._render import FORMATS, render
 
 MEMORY_BYTES = 600 << 20
@@ -26,7 +26,7 @@ SEEDS.append("\n".join([*kit.watchdog(1), *kit.slurm_cancelled("TIME LIMIT")]).e
 PIECES = [
     text.encode()
     for text in (
-        *PHRASES,
+        *(cue.replace("\\", "") for cue in CUES),
         *("Traceback (most recent call last):", "Original ", "  + Exception Group ", "  | "),
         *("  +-+---------------- 1 ----------------", "During handling of the above exception"),
         *("╭── Traceback (most recent call last) ──╮", "│ /a.py:1 in f │", "│ ❱ 1 x │", "╰──╯"),

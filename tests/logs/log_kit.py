@@ -133,13 +133,13 @@ def slurm_cancelled(reason, time="02:30:00"):
     return [f"slurmstepd: error: *** JOB 7 ON gpu-1 CANCELLED AT 2026-03-04T{time} {due}***"]
 
 
-def read(folder, *parts, **files):
+def read(folder, *parts, running=False, **files):
     """The report of one log made of `parts`, or of a folder with a log for each of `files`."""
     for name, lines in (files or {"job": itertools.chain(*parts)}).items():
         path = folder / (name if "." in name else f"{name}.log")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return errdiag.read_logs(folder if files else path)
+    return errdiag.read_logs(folder if files else path, running=running)
 
 
 def gist(report):

@@ -124,7 +124,7 @@ def test_a_loss_in_a_column(tmp_path, heading, row, count):
     report = read(tmp_path, [heading], good, bad)
     assert gist(report) == ["root non-finite"]
     assert report.findings[0].evidence[0].line == count + 2
-    assert gist(read(tmp_path, [heading], good, bad, good)) == ["warning non-finite"]
+    assert gist(read(tmp_path, [heading], good, bad, good, running=True)) == ["warning non-finite"]
 
 
 def test_a_lasting_nan_comes_before_the_time_limit(tmp_path):

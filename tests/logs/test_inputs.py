@@ -17,27 +17,16 @@ from logs.log_kit import (
     SYNC,
     TOP,
     caught,
-    echo,
     fault,
     gist,
-    hello,
-    on,
     read,
-    slurm_cancelled,
     steps,
-    torchrun_gave_up,
-    torchrun_saw,
     traceback,
-    watchdog,
 )
 
 from errdiag import ErrorHandlingConfig, errors, read_logs
-from errdiag._classify import SIGNATURES
 from errdiag._config import Config
 from errdiag._logs import check_logs
-from errdiag._logs.files import skimmer
-from errdiag._logs.files.sieve import SHORTEST_PHRASE, Sieve
-from errdiag._logs.parsing.log import PHRASES
 from errdiag._monitor import Monitor
 
 SAMPLE = (SAMPLES / "bad-record.log").read_bytes()
@@ -175,50 +164,6 @@ def test_the_library_s_options(tmp_path):
         report.raise_for_errors()
     (tmp_path / "old.json").write_text(json.dumps(report.to_dict()))
     assert read_logs(SAMPLES / "bad-record.log", baseline=tmp_path / "old.json").passed
-
-
-def test_the_sieve_finds_each_phrase_at_any_alignment():
-    phrases = [phrase for phrase in PHRASES if len(phrase) >= SHORTEST_PHRASE]
-    sieve = Sieve(phrases)
-    for phrase in phrases:
-        for offset in range(9):
-            block = bytearray(b"\xff" * offset + phrase.upper().encode())
-            sieve.load(block, len(block))
-            assert offset in sieve.phrases(), phrase
-
-
-def test_every_standalone_fault_can_be_found_in_a_large_log():
-    for row in SIGNATURES:
-        assert not row.standalone or max(map(len, row.needles)) >= SHORTEST_PHRASE, row.kind
-
-
-@pytest.mark.parametrize("padding", [0, 1, 2, 3])
-@pytest.mark.parametrize(
-    "story",
-    [
-        [*caught(), *steps(), *on(1, fault()), *on(0, echo()), *torchrun_gave_up(1, 0)],
-        [*watchdog(0), *watchdog(2), *slurm_cancelled("TIME LIMIT")],
-        [*on(1, fault()), *torchrun_saw(1, 1), *["loading the model"] * 900, *steps()],
-        [*steps(loss="nan"), *steps()],
-        steps(0, 900, loss="inf"),
-        [
-            "Fatal Python error: Bus error",
-            "Current thread 0x1 (most recent call first):",
-            '  File "/a.py", line 1 in f',
-        ],
-        ["a.sh: line 3: 99 Killed                  python train.py"],
-    ],
-    ids=["exception", "silence", "restart", "recovery", "divergence", "dump", "kill"],
-)
-def test_skimming_finds_what_reading_every_line_does(tmp_path, monkeypatch, story, padding):
-    log = [*hello(3), *steps(0, 150 + 7 * padding), *story, *["a line of no interest"] * 300]
-    whole = read(tmp_path, log)
-    for name, size in (("CHUNK", 700), ("HEAD_BYTES", 100), ("TAIL_BYTES", 100)):
-        monkeypatch.setattr(skimmer, name, size)
-    monkeypatch.setattr("errdiag._logs.files.sources.CHUNK", 700)
-    skimmed = read(tmp_path, log)
-    assert whole.findings
-    assert (places(skimmed), skimmed.checked) == (places(whole), len(log))
 
 
 @pytest.mark.parametrize("filler", [b"0.5, ", b"\r 1%| | 1/9 [00:01<00:09, 1it/s, loss=1]"])

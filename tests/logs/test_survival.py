@@ -79,7 +79,7 @@ def test_alarming_words_alarm_nobody(tmp_path, line):
     ],
 )
 def test_a_caught_exception_is_survived_if_training_goes_on(tmp_path, after):
-    report = read(tmp_path, steps(), caught(), after)
+    report = read(tmp_path, steps(), caught(), after, running=True)
     assert gist(report) == [SURVIVED]
     assert report.passed
 
@@ -258,7 +258,7 @@ def test_a_loss_that_stays_non_finite_is_an_error(tmp_path, form, bad):
     report = read(tmp_path, good, turned, FINISHED)
     assert gist(report) == ["root non-finite"]
     assert report.findings[0].evidence[0].line == 4
-    assert gist(read(tmp_path, good, turned, good)) == ["warning non-finite"]
+    assert gist(read(tmp_path, good, turned, good, running=True)) == ["warning non-finite"]
 
 
 def test_losses_in_json_and_infinite_ones(tmp_path):

@@ -1,1 +1,1 @@
-"""Finds the logs, and picks out the lines that are worth parsing."""
+"""Finds the logs, and passes over the lines that only repeat others."""

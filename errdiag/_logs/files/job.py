@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from errdiag._logs.files.skimmer import SharedSieve, Skimmer
+from errdiag._logs.files.skimmer import Skimmer
 from errdiag._logs.files.sources import STDIN, NotText, Source, find_logs
 from errdiag._logs.parsing.log import Log
 from errdiag._logs.parsing.roster import ATTEMPT_FOLDER, Roster
@@ -34,7 +34,6 @@ class JobLogs:
         self.follows = follow
         self._seen: set[str] = set()
         self._rosters: dict[str, Roster] = {}
-        self._sieve = SharedSieve()
 
     @property
     def logs(self) -> list[Log]:
@@ -68,7 +67,7 @@ class JobLogs:
             home = os.path.dirname(path) if ATTEMPT_FOLDER.match(path) else path
             roster = self._rosters.setdefault(home, Roster(name))
             log = Log(name, roster, self._depth, capacity)
-            self.readers.append(LogReader(source, Skimmer(log, self._sieve), log, is_named))
+            self.readers.append(LogReader(source, Skimmer(log), log, is_named))
         has_master = any("master-0" in os.path.basename(path) for path in self._rosters)
         for roster in self._rosters.values():
             roster.stands_alone, roster.has_master = len(self._rosters) == 1, has_master

@@ -1,97 +1,74 @@
-"""Finds many phrases in a block of text at once, in any letter case, with NumPy alone.
+"""Tells at the speed of a copy that a block of a log is more of the same.
 
-A phrase of 15 bytes covers a whole aligned 8-byte word wherever it starts. So the block is viewed
-as 64-bit integers, each is hashed into a table of the phrases' words, and only the few that hit
-are compared in full.
+The block is viewed as 64-bit words, with every digit made the same, and each pair of neighbouring
+words is looked up among those of the blocks that were learned. Any nine bytes lie within one pair,
+so a block passes only if it holds no nine bytes that the learned ones lack.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
-SHORTEST_PHRASE = 15
-
-_FOLD = bytes(byte | 0x20 for byte in range(256))  # lowers letters, and keeps the rest distinct
-#: What may follow `nan` or `inf`, folded: no letter or underscore, but the rest of `infinity`.
-_MAY_FOLLOW = np.array([byte not in b"abcdefghjklmnopqrstuvwxyz\x7f" for byte in range(256)])
 _HASH_BITS = 18
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SHIFT = np.uint64(64 - _HASH_BITS)
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MOST_PAIRS = 1 << 16
+_MOST_WORDS = 256
 
 
 class Sieve:
-    """`load` a block, then ask of it. The arrays are reused, which keeps them in the cache."""
+    """Knows the blocks of one kind at a time. Its arrays are reused, which keeps them in cache."""
 
-    def __init__(self, phrases: Iterable[str]) -> None:
-        self._by_word: dict[int, list[tuple[int, bytes]]] = {}
-        for text in phrases:
-            phrase = text.encode().translate(_FOLD)
-            if len(phrase) >= SHORTEST_PHRASE:
-                for offset in range(8):
-                    word = int(np.frombuffer(phrase, np.uint64, 1, offset)[0])
-                    self._by_word.setdefault(word, []).append((offset, phrase))
-        self._words = np.array(sorted(self._by_word), np.uint64)
-        self._table = np.zeros(1 << _HASH_BITS, np.bool_)
-        self._table[self._words * _MULTIPLIER >> _SHIFT] = True
-        self._reserve(0)
+    def __init__(self) -> None:
+        self._kind: object = None
+        self._words: set[bytes] = set()
+        self._pairs: set[int] = set()
+        self._table = np.zeros(1 << _HASH_BITS, np.uint64)  # of most of the pairs
+        self._bytes = np.empty(0, np.uint8)
 
-    def _reserve(self, size: int) -> None:
-        self._size = 0
-        self._text = bytearray(size + 16)
-        self._folded = np.frombuffer(self._text, np.uint8)
-        self._mask = np.empty(size, np.bool_)
-        self._hashes = np.empty(size // 8 + 2, np.uint64)
+    def learn(self, block: bytes, kind: object, examples: Iterable[bytes]) -> None:
+        """Take `block` for one of `kind`, and forget any other kind. `examples` are its lines."""
+        if kind != self._kind or len(self._pairs) > _MOST_PAIRS:
+            self._table[np.fromiter(self._pairs, np.uint64) >> _SHIFT] = 0
+            self._kind, self._pairs = kind, set()
+            self._words = {word for line in examples for word in re.findall(rb"[A-Za-z]+", line)}
+        else:
+            pairs = self._unlisted_pairs(block)
+            self._table[pairs >> _SHIFT] = pairs
+            self._pairs.update(pairs.tolist())
 
-    def load(self, block: bytearray, size: int) -> int:
-        """Take the first `size` bytes of `block`, and return how many newlines they hold."""
-        if size + 16 > len(self._text):
-            self._reserve(2 * size)
-        self._size = size
-        raw = np.frombuffer(block, np.uint8, size)
-        np.bitwise_or(raw, 0x20, out=self._folded[:size])
-        self._folded[size : size + 16] = 0x20
-        return int(np.count_nonzero(np.equal(raw, 10, out=self._mask[:size])))
+    def knows(self, block: bytes) -> bool:
+        """Whether `block` has nothing that the learned blocks lack, and all of their words."""
+        return (
+            bool(self._pairs)
+            and len(self._words) <= _MOST_WORDS
+            and self._pairs.issuperset(self._unlisted_pairs(block).tolist())
+            and all(word in block for word in self._words)
+        )
 
-    def phrases(self) -> list[int]:
-        """Where a phrase starts."""
-        count = self._size // 8
-        words, hashes = self._folded[: count * 8].view(np.uint64), self._hashes[:count]
-        np.multiply(words, _MULTIPLIER, out=hashes)
-        np.right_shift(hashes, _SHIFT, out=hashes)
-        hit = self._table.take(hashes.view(np.int64), mode="wrap", out=self._mask[:count])
-        indices = hit.nonzero()[0]
-        found = words[indices]
-        is_exact = self._words.take(self._words.searchsorted(found), mode="clip") == found
-        return [
-            8 * index - offset
-            for index, word in zip(
-                indices[is_exact].tolist(), found[is_exact].tolist(), strict=True
-            )
-            for offset, phrase in self._by_word[word]
-            if 8 * index >= offset and self._text.startswith(phrase, 8 * index - offset)
-        ]
+    @staticmethod
+    def count_lines(block: bytes) -> int:
+        return int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
 
-    def may_hold_non_finite(self) -> bool:
-        """Whether `nan` or `inf` may end a word. `INFO` and `nan_count` are ruled out."""
-        size, folded = self._size, self._folded
-        found, spare = self._mask[:size], self._hashes.view(np.bool_)
-        is_n = np.equal(folded[: size + 2], ord("n"), out=spare[: size + 2])
-        np.equal(folded[1 : size + 1], ord("a"), out=found)
-        found &= is_n[:size]
-        found &= is_n[2:]
-        if found.any() and self._ends_a_word(3):
-            return True
-        np.equal(folded[1 : size + 1], ord("f"), out=found)
-        found &= is_n[:size]
-        found &= np.not_equal(folded[2 : size + 2], ord("o"), out=spare[:size])
-        if not found.any():
-            return False
-        found[1:] &= np.equal(folded[: size - 1], ord("i"), out=spare[1:size])
-        return self._ends_a_word(2)
-
-    def _ends_a_word(self, length: int) -> bool:
-        """Whether a word may end `length` bytes after any place in the mask."""
-        following = self._folded[self._mask[: self._size].nonzero()[0] + length]
-        return bool(_MAY_FOLLOW[following].any())
+    def _unlisted_pairs(self, block: bytes) -> NDArray[np.uint64]:
+        """The hashes of the block's pairs of words that are not in the table."""
+        count = len(block) // 8 + 2
+        if len(self._bytes) < 24 * count:
+            self._bytes = np.empty(48 * count, np.uint8)
+        folded = self._bytes[: 8 * count]
+        np.subtract(np.frombuffer(block, np.uint8), ord("0"), out=folded[: len(block)])
+        folded[len(block) :] = 0
+        folded.clip(np.uint8(9), np.uint8(255), out=folded)
+        words = folded.view(np.uint64)
+        pairs, listed = self._bytes[8 * count : 24 * count - 16].view(np.uint64).reshape(2, -1)
+        np.multiply(words[:-1], _MULTIPLIER, out=pairs)
+        pairs += words[1:]
+        pairs *= _MULTIPLIER
+        slots = np.right_shift(pairs, _SHIFT, out=words[1:]).view(np.int64)
+        self._table.take(slots, mode="wrap", out=listed)
+        unlisted: NDArray[np.uint64] = pairs[listed != pairs]
+        return unlisted

@@ -1,147 +1,134 @@
-"""Chooses the lines of a log that are worth parsing, which in a large log are very few.
+"""Passes over the lines of a log that only repeat others, which in a large log are nearly all.
 
-They are its head and its tail, the lines around each known phrase, and whatever the parser asks
-to see after those. A small log is all head and tail.
+A line's wording is its text without the numbers. Every line is parsed until its wording has come
+many times in a row to no effect. Of the further repeats only the last few are, just before the next
+line that is none. So the parsers see each run of repeats begin and end, however long it is.
+
+Free text never repeats, so there the lines with none of the parsers' cues count as one wording.
 """
 
 from __future__ import annotations
 
-import functools
+from collections import deque
 from typing import TYPE_CHECKING
 
-from errdiag._logs.files.sources import CHUNK
-from errdiag._logs.parsing.log import PHRASES, Log
-from errdiag._logs.parsing.losses import non_finite_offsets
+from errdiag._logs.parsing.log import Log
 
 if TYPE_CHECKING:
     from errdiag._logs.files.sieve import Sieve
 
-HEAD_BYTES = 1 << 17
-TAIL_BYTES = 1 << 15
+FIRST_REPEATS = 64
+LAST_REPEATS = 12
+SMALL_LOG = 1 << 19  # bytes, for which NumPy is not worth its import
 
-_CONTEXT_LINES = 2
+#: Numbers, hexadecimal too, what pads them, what bars are drawn with, and all that is not ASCII.
+_NOT_WORDING = b"0123456789abcdef .,+-=>#" + bytes(range(128, 256))
+_MOST_WORDINGS = 1 << 12
+_MOST_WORDINGS_IN_A_BLOCK = 128  # with more, it is free text
+_FREE_TEXT = -1  # no hash has this value
+_MOST_HELD_BYTES = 1 << 24
+_LONG_LINE = 1 << 12  # in a longer one, each redraw of a progress bar counts as a line
 _LONGEST_LINE = 1 << 20  # a longer one is parsed in pieces
-_OVERLAP = 1 << 12  # of those pieces, so that no phrase is lost at a cut
-
-
-class SharedSieve:
-    """One sieve for all the logs of a job, made only if one is large: it needs NumPy."""
-
-    @functools.cached_property
-    def sieve(self) -> Sieve:
-        from errdiag._logs.files.sieve import Sieve
-
-        return Sieve(PHRASES)
+_OVERLAP = 1 << 12  # of those pieces, so that no message is lost at a cut
 
 
 class Skimmer:
-    def __init__(self, log: Log, shared: SharedSieve) -> None:
-        self.lines = 0  # the newlines before the buffer
+    def __init__(self, log: Log) -> None:
+        self.lines = 0  # the newlines so far
         self.has_text = False
         self._log = log
-        self._shared = shared
-        self._buffer = bytearray()
-        self._head_left = HEAD_BYTES
-        self._mid_line = False
-        self._begin_block()
+        self._size = 0
+        self._rest = b""  # of a line that has not ended
+        self._is_mid_line = False
+        self._repeats: dict[int, int] = {}  # by wording, since the last line that had an effect
+        self._held: dict[int, deque[tuple[int, int, bytes]]] = {}  # order, line number and text
+        self._order = 0
+        self._sieve: Sieve | None = None  # while blocks are all repeats
+        self._sifted: tuple[int, bytes] | None = None  # the last such block, after so many lines
 
     def add(self, data: bytes) -> None:
         self.has_text = self.has_text or bool(data.translate(None, b"\0\xef\xbb\xbf").strip())
-        self._buffer += data
-        while len(self._buffer) >= CHUNK + TAIL_BYTES:
-            limit = len(self._buffer) - TAIL_BYTES
-            if end := self._line_start(limit):
-                self._skim(end)
-            elif limit > _LONGEST_LINE:
-                self._skim(limit, overlap=_OVERLAP)
-            else:
-                break
+        self._size += len(data)
+        self._is_mid_line = not data.endswith(b"\n")
+        if end := data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1:
+            block, self._rest = b"".join((self._rest, memoryview(data)[:end])), data[end:]
+            self._read_block(block)
+        elif len(rest := self._rest + data) > _LONGEST_LINE:
+            self._rest = rest[-_OVERLAP:]
+            self._read_block(rest)
+        else:
+            self._rest = rest
 
     def catch_up(self, *, final: bool) -> None:
-        """Parse what was held back as the tail. Unless `final`, half a line waits for its rest."""
-        size = len(self._buffer)
-        is_large = size > 2 * HEAD_BYTES or (size > 2 * TAIL_BYTES and self._head_left <= 0)
-        if is_large and (body := self._line_start(size - TAIL_BYTES)):
-            self._skim(body)
-        if end := len(self._buffer) if final else self._last_line_end():
-            self._begin_block()
-            self._feed(0, end)
-            self.lines += self._buffer.count(b"\n", 0, end)
-            self._mid_line = self._buffer[end - 1] != 10
-            del self._buffer[:end]
+        """Parse what was held back. Unless `final`, half a line waits for its rest."""
+        self._split_sifted()
         if final:
-            self.lines += self._mid_line
-            self._mid_line = False
+            if self._rest:
+                self._split(self.lines, self._rest)
+            self.lines += self._is_mid_line
+            self._rest, self._is_mid_line = b"", False
+        self._parse_held()
+        self._repeats, self._sieve = {}, None
+        if final:
+            self._log.finish()
 
-    def _skim(self, end: int, overlap: int = 0) -> None:
-        """Parse what matters of the buffer up to `end`, and drop that part."""
-        buffer, sieve, log = self._buffer, self._shared.sieve, self._log
-        newlines = sieve.load(buffer, end)
-        offsets = sieve.phrases()
-        self._begin_block()
-        if self._head_left > 0:
-            self._feed(0, self._line_end(min(self._head_left, end - 1), end))
-            self._head_left -= end
-        if sieve.may_hold_non_finite():
-            offsets += non_finite_offsets(buffer, end, in_table=log.columns.in_table)
-        for offset in sorted(offsets):
-            self._visit(offset, end, _CONTEXT_LINES)
-        # The last value of a loss that is non-finite decides whether it stayed so.
-        for offset in sorted(buffer.rfind(name, 0, end) for name in log.losses.watched()):
-            self._visit(offset, end, 0)
-        self._follow_up(end - 1, end)
-        # The last lines stay, as the context of the next block's first.
-        cut = end - overlap if overlap else self._context_start(end, _CONTEXT_LINES)
-        cut = cut if end - cut <= _OVERLAP and cut else end
-        self.lines += newlines - buffer.count(b"\n", cut, end)
-        self._mid_line = buffer[cut - 1] != 10
-        del buffer[:cut]
-
-    def _begin_block(self) -> None:
-        self._cursor = 0
-        self._number = self.lines + 1  # of the line at the cursor
-
-    def _visit(self, offset: int, end: int, context: int) -> None:
-        """Parse the line at `offset`, and the `context` lines before it."""
-        self._follow_up(offset, end)
-        if offset < self._cursor:
+    def _read_block(self, block: bytes) -> None:
+        lines = self.lines
+        if self._sieve and self._sieve.knows(block):
+            self._sifted = lines, block
+            self.lines += self._sieve.count_lines(block)
             return
-        start = self._context_start(self._line_start(offset, self._cursor), context)
-        self._feed(start, self._line_end(offset, end))
+        self._split_sifted()
+        self.lines += block.count(b"\n")
+        if (wordings := self._split(lines, block)) and self._size > SMALL_LOG:
+            from errdiag._logs.files.sieve import Sieve
 
-    def _context_start(self, start: int, lines: int) -> int:
-        for _ in range(lines):
-            if start > self._cursor:
-                start = self._line_start(start - 1, self._cursor)
-        return start
+            self._sieve = self._sieve or Sieve()
+            self._sieve.learn(block, wordings, (self._held[w][-1][2] for w in wordings))
+        if sum(len(held[-1][2]) * len(held) for held in self._held.values()) > _MOST_HELD_BYTES:
+            self._parse_held()
 
-    def _follow_up(self, offset: int, end: int) -> None:
-        while self._log.wants_more and self._cursor <= offset:
-            self._feed(self._cursor, self._line_end(min(self._cursor + 4096, end - 1), end))
+    def _split_sifted(self) -> None:
+        if sifted := self._sifted:
+            self._sifted = None
+            self._split(*sifted)
 
-    def _feed(self, start: int, stop: int) -> None:
-        self._number += self._buffer.count(b"\n", self._cursor, start)
-        *whole, rest = self._buffer[start:stop].split(b"\n")
-        for line in whole:
-            self._log.read_line(self._number, line)
-            self._number += 1
-        if rest:
-            self._log.read_line(self._number, rest)
-        self._cursor = stop
+    def _split(self, lines_before: int, block: bytes) -> set[int] | None:
+        """Parse or hold each line of `block`. If all were held, return their wordings."""
+        lines = [
+            (number, text)
+            for number, line in enumerate(block.removesuffix(b"\n").split(b"\n"), lines_before + 1)
+            for text in (line.rstrip(b"\r").split(b"\r") if len(line) > _LONG_LINE else (line,))
+        ]
+        wordings = [hash(text.translate(None, _NOT_WORDING)) for _, text in lines]
+        distinct = set(wordings)
+        is_free_text = len(distinct) > _MOST_WORDINGS_IN_A_BLOCK and self._size > SMALL_LOG
+        if is_free_text:
+            from errdiag._logs.files.cues import lines_with_cues
 
-    def _line_start(self, offset: int, floor: int = 0) -> int:
-        """A progress bar's redraws, which end in a carriage return, count as lines here."""
-        newline = self._buffer.rfind(b"\n", floor, offset)
-        if offset - max(newline, floor) > _OVERLAP:
-            newline = max(newline, self._buffer.rfind(b"\r", floor, offset))
-        return max(newline + 1, floor)
+            cued = lines_with_cues([text for _, text in lines])
+        order = self._order
+        for index, ((number, text), wording) in enumerate(zip(lines, wordings, strict=True)):
+            if is_free_text and index not in cued and not self._log.columns.in_table:
+                wording = _FREE_TEXT
+            repeats = self._repeats.get(wording, 0)
+            if repeats < FIRST_REPEATS or self._log.wants_more:
+                self._parse_held()
+                self._repeats[wording] = repeats + 1 + len(text) // _LONG_LINE
+                self._parse(number, text)
+                continue
+            if wording not in self._held:
+                self._held[wording] = deque(maxlen=2 if wording == _FREE_TEXT else LAST_REPEATS)
+            self._order += 1
+            self._held[wording].append((self._order, number, text))
+        return distinct if self._order - order == len(lines) and not is_free_text else None
 
-    def _last_line_end(self) -> int:
-        return max(self._buffer.rfind(b"\n"), self._buffer.rfind(b"\r")) + 1
+    def _parse_held(self) -> None:
+        if held := self._held:
+            self._held = {}
+            for _, number, text in sorted(line for lines in held.values() for line in lines):
+                self._parse(number, text)
 
-    def _line_end(self, offset: int, end: int) -> int:
-        newline = self._buffer.find(b"\n", offset, end)
-        if newline < 0 or newline - offset > _OVERLAP:
-            carriage_return = self._buffer.find(b"\r", offset, end if newline < 0 else newline)
-            newline = newline if carriage_return < 0 else carriage_return
-        return newline + 1 or end
+    def _parse(self, number: int, text: bytes) -> None:
+        if self._log.read_line(number, text) or len(self._repeats) > _MOST_WORDINGS:
+            self._repeats, self._sieve = {}, None

@@ -159,7 +159,8 @@ def _culprit(logs: Sequence[Log], ranks: set[int], witness: Record, *, waited: b
     record.ranks, record.evidence = set(ranks), witness.evidence[:1]
     for log in logs:
         # The files of an attempt's folder share a roster, so the line may be any one's.
-        if (line := log.roster.heard.get(min(ranks))) and not ATTEMPT_FOLDER.match(log.path):
+        line = log.roster.heard.get(min(ranks))
+        if line and line.text and not ATTEMPT_FOLDER.match(log.path):
             record.evidence.append(Evidence(log.path, line.number, quoted(line).text))
             break
     return record

@@ -6,6 +6,7 @@ import dataclasses
 import re
 
 from errdiag._failure import Location
+from errdiag._logs.lines import start_of
 from errdiag._logs.parsing.chain import Chain
 
 _TOP = re.compile(r"[╭┌+][─-]{1,400} $")
@@ -36,7 +37,7 @@ def read_row(chain: Chain, text: str) -> bool:
         file, function = heading[1] or "<string>", heading[2] or heading[4] or ""
         chain.block.add_frame(Location(file, int(heading[3]), function))
     if code and code["mark"] and frames:
-        source = (code["source"] or "").lstrip("│| ")[:200]
+        source = start_of((code["source"] or "").lstrip("│| "), 200)
         frames[-1] = dataclasses.replace(frames[-1], source=source or None)
     chain.box_text = None if is_bottom else ""
     return True

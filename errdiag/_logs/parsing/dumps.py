@@ -13,7 +13,7 @@ from errdiag._logs.incident import Gravity, Incident, Pulse, quoted, user_locati
 from errdiag._logs.lines import TRACEBACK, Line, Speaker
 from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident
 
-PHRASES = ("fatal python error", "windows fatal exception", "(most recent call first):\n  file")
+CUES = ("fatal", r"timeout \(")
 
 _MOST_OPEN = 1 << 9
 _MOST_FRAMES = 60

@@ -13,28 +13,12 @@ from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident, memory_
 from errdiag._logs.parsing.roster import MOST_RANKS, Roster
 from errdiag._logs.parsing.vitals import Vitals
 
-PHRASES = (
-    "failed (exitcode: ",
-    " closing signal ",
-    " death signal, ",
-    "(first observed failure)",
-    "exits with return code",
-    "srun: terminating",
-    "srun: job step aborted",
-    "noticed that process rank",
-    "segmentation fault",
-    "illegal instruction",
-    "floating point exception",
-    "killed         ",
-    " with exit code ",
-    "  process name: [[",
-    "child process with pid",
-    "received sigterm",
-    "received signal",
-    "caught signal 1",
-    "sigterm caught at",
-    ": out of memory",
-    "aborted (core dumped)",
+PHRASES = (" code", "exit status", "return status", "signal", "exitcode")
+
+CUES = (
+    *SIGNAL_NUMBERS,
+    *("srun:", "signal", "exit ?code", "exit status", "return (?:code|status)", "with code"),
+    *("first observed", "process name", "local_rank"),
 )
 
 _WORDS = "|".join(name for name in SIGNAL_NUMBERS if not name.startswith("sig"))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from errdiag._logs.fate import Fate, fate_of
 from errdiag._logs.incident import Gravity, Incident, Pulse
-from errdiag._logs.lines import Line, Speaker, parse_line
-from errdiag._logs.parsing import dumps, launchers, messages, roster, tracebacks, vitals
+from errdiag._logs.lines import NOBODY, Line, Speaker, SplitLines, parse_line
+from errdiag._logs.parsing import dumps, launchers, messages, progress, roster, tracebacks, vitals
 from errdiag._logs.parsing.accusations import Accusations
 from errdiag._logs.parsing.chain import Chain
 from errdiag._logs.parsing.columns import Columns
@@ -16,11 +16,14 @@ from errdiag._logs.parsing.losses import Losses
 from errdiag._logs.parsing.store import Store
 from errdiag._logs.parsing.unwrap import incidents_of
 
-#: A line of a large log is parsed if it holds one of these, or follows one that does.
-PHRASES = tuple(
-    phrase
-    for reader in (dumps, launchers, messages, roster, tracebacks, vitals)
-    for phrase in reader.PHRASES
+#: In a line with one of these the numbers matter, so it is never taken for a repeat of another.
+PHRASES = (*launchers.PHRASES, *messages.PHRASES, "'grad_norm': nan", "'grad_norm': 'nan")
+#: Each line that a parser can act on, but for a table's row, matches one of these in lower case.
+#: Each starts with four plain characters.
+CUES = tuple(
+    cue
+    for parser in (dumps, launchers, messages, progress, roster, tracebacks, vitals)
+    for cue in parser.CUES
 )
 
 _AFTERMATH_LINES = 200
@@ -36,7 +39,11 @@ class Log:
         self.losses = Losses()
         self.columns = Columns()
         self.accusations = Accusations()
+        self.progress = progress.Progress()
         self._depth = depth
+        self._split_lines = SplitLines()
+        self._last = Line(0, "")
+        self._had_effect = False
         self._launchers = launchers.Launchers(names, self.vitals)
         self._tracebacks = tracebacks.Tracebacks(self._on_raise, self._on_chain)
         self._dumps = dumps.Dumps(depth, self._on_trouble, self._add)
@@ -53,14 +60,30 @@ class Log:
     @property
     def wants_more(self) -> bool:
         """Whether the next line matters, whatever it says."""
-        if self._aftermath > 0 or self._tracebacks.is_reading:
+        if self._aftermath > 0 or self._tracebacks.is_reading or self._split_lines.open:
             return True
         is_unsettled = self.vitals.beats < self._beats_at_incident + 2 * vitals.CONVINCING_BEATS
         return is_unsettled and self._aftermath > -_PATIENCE_LINES
 
-    def read_line(self, number: int, raw: bytes | bytearray) -> None:
-        for line in parse_line(number, raw):
+    def read_line(self, number: int, raw: bytes) -> bool:
+        """Return whether the line had an effect, so that one like it may have another."""
+        self._had_effect, lessons = False, self.roster.lessons
+        if whole := self._split_lines.join(number, raw):
+            self._parse(*whole)
+        return self._had_effect or self._aftermath > 0 or self.roster.lessons > lessons
+
+    def finish(self) -> None:
+        """Parse the lines whose last piece never came."""
+        while self._split_lines.open:
+            self._parse(*self._split_lines.open.popitem()[1])
+
+    def _parse(self, number: int, raw: bytes) -> None:
+        # The redraws of a progress bar have the prefix of their line.
+        for line in parse_line(
+            number, raw, self._last.speaker if number == self._last.number else NOBODY
+        ):
             self._aftermath -= 1
+            self._last = line
             speaker = line.speaker
             if speaker.rank is not None:
                 self.roster.introduce(speaker, line)
@@ -101,8 +124,10 @@ class Log:
         else:
             lowered = self.columns.labelled(lowered) or lowered
             self.vitals.read(line, lowered)
-        if self.losses.read(line, lowered) or ") world_rank=" in lowered:  # Ray's table goes on
-            self._aftermath = _AFTERMATH_LINES
+            self._had_effect |= not line.replayed and self.progress.read(line, lowered)
+        self._had_effect |= self.losses.read(line, lowered) or any(
+            map(lowered.__contains__, PHRASES)
+        )
 
     def _on_raise(self, chain: Chain, line: Line) -> Pulse:
         chain.retold_of = chain.retold_of or self._launchers.retold_rank(line.speaker)

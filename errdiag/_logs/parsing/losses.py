@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,10 +12,9 @@ from errdiag._logs.incident import Gravity, Incident, quoted, with_named_rank
 from errdiag._logs.lines import Line, Speaker
 
 _MOST_LOSSES = 4096
-_MOST_OFFSETS = 4  # at each end of a block, or a run that stays NaN would be parsed whole
 #: What may stand between a name and its value.
 _BETWEEN = (
-    r"""(?:[ \t"':=(\[|]|\x1b\[[\d;]{1,12}m|\\"|is |was |became |tensor|array|np\.float\d\d)"""
+    r"""(?:[ \t"':=(\[|]|\\"|is |was |became |tensor|array|np\.float\d\d)"""
     r"{1,24}"
 )
 # The Trainer of transformers leaves NaN out of its average, and so prints a loss of zero.
@@ -22,10 +22,6 @@ _NON_FINITE = r"(?:[-+]?(?:nan|inf(?:inity)?)|0(?:\.0+)?'?, 'grad_norm': '?nan)(
 _VALUE = re.compile(
     rf"loss(?P<suffix>[\w/.]{{0,24}}){_BETWEEN}(?:(?P<bad>{_NON_FINITE})|[-+]?\.?\d)"
 )
-_BAD_VALUE = re.compile(  # the look-arounds only save time
-    rf"loss(?![ =:] ?\d)(?<!best.loss)[\w/.]{{0,24}}{_BETWEEN}{_NON_FINITE}".encode()
-)
-_BAD_CELL = re.compile(rb"nan\b|inf\b")
 _QUALIFIER = re.compile(r"(?:(?:[a-z]{1,12} ){0,2}[\w/.-]{0,40})$")
 # A record to beat or a setting starts out infinite by design.
 _NO_MEASUREMENT = re.compile(
@@ -48,16 +44,6 @@ _HINT = (
 )
 
 
-def non_finite_offsets(block: bytearray, end: int, *, in_table: bool) -> list[int]:
-    """Where `block` may give a loss as NaN or infinite."""
-    lowered = block[:end].lower()
-    offsets = [match.start() for match in _BAD_VALUE.finditer(lowered)]
-    if in_table and not offsets:
-        offsets = [match.start() for match in _BAD_CELL.finditer(lowered)]
-    del offsets[_MOST_OFFSETS:-_MOST_OFFSETS]
-    return offsets
-
-
 @dataclass
 class _Streak:
     """The latest run of non-finite values of one loss, and how many earlier runs ended."""
@@ -65,7 +51,6 @@ class _Streak:
     first: Line
     last: Line
     value: str
-    spelling: bytes  # of the name, to find its next values by
     recoveries: int = 0
     is_over: bool = False
 
@@ -73,21 +58,14 @@ class _Streak:
 class Losses:
     def __init__(self) -> None:
         self._streaks: dict[tuple[str, Speaker], _Streak] = {}
-        self._open = 0
-
-    def watched(self) -> set[bytes]:
-        """The names of some of the losses that are non-finite now."""
-        if not self._open:
-            return set()
-        names = {streak.spelling for streak in self._streaks.values() if not streak.is_over}
-        return set(sorted(names)[:16])
+        self._open: Counter[str] = Counter()  # the streaks that are not over, by name
 
     def read(self, line: Line, lowered: str) -> bool:
-        """Return whether a loss has just turned non-finite."""
+        """Return whether a loss has just turned non-finite, or may have recovered."""
         may_be_bad = "nan" in lowered or "inf" in lowered.replace("info", "") or "finite" in lowered
         if "loss" not in lowered or not (self._open or may_be_bad):
             return False
-        was_open = self._open
+        was_open, may_recover = self._open.total(), False
         speaker = with_named_rank(line.speaker, lowered)
         if speaker.task is not None and not _STEP.search(lowered):
             speaker = speaker._replace(task=None)  # the number before the colon may be the step
@@ -95,16 +73,14 @@ class Losses:
             if not (match["bad"] or self._open) or not (name := _name_of(match)):
                 continue
             if match["bad"]:
-                start = max(match.start() - len(name.partition("loss")[0]), 0)
-                spelling = line.text[start : match.end("suffix")]
-                spelling = spelling if "loss" in spelling.lower() else name  # as in a table's row
-                self._extend(name, speaker, line, match["bad"], spelling)
+                self._extend(name, speaker, line, match["bad"])
             elif not lowered.startswith("wandb:"):  # its closing summary is no new step
-                self._recover(self._streaks.get((name, speaker)))
-                self._recover(self._streaks.get((name, speaker.channel)))
+                may_recover |= name in self._open
+                self._recover(name, speaker)
+                self._recover(name, speaker.channel)
         if may_be_bad and _DETECTED.search(lowered):
-            self._extend("loss", speaker, line, "nan", "loss")
-        return self._open > was_open
+            self._extend("loss", speaker, line, "nan")
+        return may_recover or self._open.total() > was_open
 
     def incidents(self, beat_line: int) -> Iterator[Incident]:
         """A FATAL one if a loss stayed non-finite, and a MILD one for each that recovered.
@@ -125,21 +101,20 @@ class Losses:
         if lasting:
             yield lasting
 
-    def _extend(self, name: str, speaker: Speaker, line: Line, value: str, spelling: str) -> None:
+    def _extend(self, name: str, speaker: Speaker, line: Line, value: str) -> None:
         streak, line = self._streaks.get((name, speaker)), quoted(line)
         if streak and not streak.is_over:
             streak.last = line
         elif streak or len(self._streaks) < _MOST_LOSSES:
             recoveries = streak.recoveries if streak else 0
-            as_bytes = spelling.encode(errors="replace")
-            self._streaks[name, speaker] = _Streak(line, line, value, as_bytes, recoveries)
-            self._open += 1
+            self._streaks[name, speaker] = _Streak(line, line, value, recoveries)
+            self._open[name] += 1
 
-    def _recover(self, streak: _Streak | None) -> None:
-        if streak and not streak.is_over:
+    def _recover(self, name: str, speaker: Speaker) -> None:
+        if (streak := self._streaks.get((name, speaker))) and not streak.is_over:
             streak.is_over = True
             streak.recoveries += 1
-            self._open -= 1
+            self._open -= Counter([name])
 
 
 def _name_of(match: re.Match[str]) -> str | None:

@@ -8,9 +8,11 @@ from errdiag._classify import SIGNATURES
 from errdiag._classify.signature import Signature, matcher
 from errdiag._failure import Failure
 from errdiag._logs.incident import (
+    LARGEST_BUFFER,
     MESSAGE_CHARACTERS,
     Gravity,
     Incident,
+    ends_the_run,
     is_despair,
     is_hearsay,
     is_shrug,
@@ -24,18 +26,12 @@ from errdiag._text import clip
 _STANDALONE = [row for row in SIGNATURES if row.standalone]
 _find_standalone = matcher(_STANDALONE)
 
-PHRASES = (
-    *(needle for row in _STANDALONE for needle in row.needles),
-    "terminate called after",
-    "terminated with exception",
-    "check failure stack trace",
-    "unrecognized arguments",
-    "can't open file",
-    # The needle alone is too short, so here is what kubectl prints around it.
-    "   oomkilled   ",
-    "       oomkilled",
-    "reason: oomkilled",
-    'reason": "oomkilled',
+PHRASES = tuple(needle for row in _STANDALONE for needle in row.needles if row.pattern)
+
+CUES = (
+    *(re.escape(needle) for row in _STANDALONE for needle in row.needles),
+    *(r"error\b(?!=)", "exception", "critical", "fatal", "f000", ": f ", "level=f", r"\.cpp:"),
+    *(r"what\(", "can't open", "no module", "command not found"),
 )
 
 _RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
@@ -121,7 +117,12 @@ def _incident(line: Line, lowered: str, failure: Failure, gravity: Gravity) -> I
     elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
         who = who._replace(pid=int(match[match.lastindex or 0]))
     return Incident(
-        failure=failure, gravity=gravity, evidence=[quoted(line)], who=who, time=line.time
+        failure=failure,
+        gravity=gravity,
+        evidence=[quoted(line)],
+        who=who,
+        time=line.time,
+        buffer=LARGEST_BUFFER if ends_the_run(_words(line.text)) else 0,
     )
 
 

@@ -11,7 +11,7 @@ from errdiag._logs.lines import NOBODY, Line, Speaker
 
 MOST_RANKS = 1 << 17
 
-PHRASES = ("spawned with command", "distributed: global_rank", ") world_rank=0, local")
+CUES = (r"rank\W*\d", r"rank.i[nd]", r"process\W*\d", r"process.i[nd]", "world.size")
 
 #: torchrun's --log-dir: RUN/attempt_N/LOCAL_RANK/stdout.log, stderr.log and error.json.
 ATTEMPT_FOLDER = re.compile(
@@ -49,6 +49,7 @@ class Roster:
         self.stands_alone = True  # as the job's only log
         self.rank_by_analogy: int | None = None
         self.path = path
+        self.lessons = 0  # rises with each thing that is learned
         self._ranks_on: dict[Speaker, set[int]] = {}
         self._first_ranks: dict[tuple[int | None, str | None], int] = {}  # of each node
         self._pids: dict[int, dict[str | None, Speaker]] = {}
@@ -67,6 +68,7 @@ class Roster:
         elif match := _ANNOUNCEMENT.search(lowered):
             rank, size = int(match["rank"]), int(match["size"])
             if rank < size <= MOST_RANKS:
+                self.lessons += rank not in self._announcements or self.world_size != size
                 self.world_size = size
                 self.introduce(speaker._replace(rank=rank), line)
                 words = hash(re.sub(r"\d+", "", lowered))  # times and pids differ
@@ -85,9 +87,11 @@ class Roster:
                 known[who.host] = who
         if who.rank is None or who.rank >= MOST_RANKS:
             return
-        self.heard[who.rank] = Line(line.number, line.text[:120])
+        self.heard[who.rank] = Line(line.number, line.text if len(line.text) < 400 else "")
         if len(self._ranks_on) < _MOST_CHANNELS:
-            self._ranks_on.setdefault(who.channel, set()).add(who.rank)
+            ranks = self._ranks_on.setdefault(who.channel, set())
+            self.lessons += who.rank not in ranks
+            ranks.add(who.rank)
             if who.local_rank is not None:
                 self._first_ranks[who.node] = who.rank - who.local_rank
 

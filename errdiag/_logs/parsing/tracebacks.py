@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 
 from errdiag._failure import Location
 from errdiag._logs.incident import Pulse, quoted
-from errdiag._logs.lines import TRACEBACK, Line, Speaker
+from errdiag._logs.lines import TRACEBACK, Line, Speaker, start_of
 from errdiag._logs.parsing import boxes, interleaving
 from errdiag._logs.parsing.chain import Chain
 from errdiag._logs.parsing.vitals import is_progress
 
-PHRASES = ("traceback (most recent call", "syntaxerror: invalid", "indentationerror")
+CUES = ("traceback", 'file "')
 
 _MOST_BYTES = 1 << 26  # in all the chains that are open
 _LINE_OVERHEAD = 400
@@ -165,7 +165,7 @@ class Tracebacks:
             chain.wants_source = True
         elif text[:1] in ("", " ", "\t"):
             if chain.wants_source and text.startswith("    ") and text.strip(" ^~"):
-                source = text.strip()[:200]
+                source = start_of(text.strip(), 200)
                 block.frames[-1] = dataclasses.replace(block.frames[-1], source=source)
                 chain.wants_source = False
             elif "%|" in text:
@@ -174,7 +174,7 @@ class Tracebacks:
             block.add_frame(Location(match[1] or match[2], int(match[3]), match[4] or "<module>"))
         elif (match := _EXCEPTION.match(_DOUBLED.sub(r"\1: ", text))) and _is_name(match, chain):
             block.name, block.end = match[1], quoted(line)
-            block.message = [(match[2] or "").rstrip()[:2000]]
+            block.message = [start_of((match[2] or "").rstrip(), 2000)]
             chain.room = chain.box_width - len(text.rstrip())
             chain.pulse, chain.wants_source = self._on_raise(chain, line), False
         else:
@@ -203,10 +203,10 @@ class Tracebacks:
             pass
         elif _continues(chain, line, text):
             if chain.box_width:  # rich wrapped it
-                block.message[-1] = f"{block.message[-1]} {text.strip()}"[:2000]
+                block.message[-1] = start_of(f"{block.message[-1]} {text.strip()}", 2000)
                 chain.room = chain.box_width - len(text.rstrip())
             elif len(block.message) < _MESSAGE_LINES:
-                block.message.append(text.rstrip()[:500])
+                block.message.append(start_of(text.rstrip(), 500))
         else:
             return False
         return True

@@ -11,7 +11,7 @@ from errdiag._logs.lines import Line, Speaker
 #: So many steps after a failure are no race between a dying rank and its peers' last output.
 CONVINCING_BEATS = 3
 
-PHRASES = _RESTARTS = (
+_RESTARTS = (
     "will restart worker group",  # torchrun, if it logs at the INFO level
     "setting omp_num_threads environment",  # torchrun's first words
     "[failurepolicy] retry",  # Ray Train
@@ -19,13 +19,22 @@ PHRASES = _RESTARTS = (
     "started distributed worker",
 )
 
+_UNITS = ("step", "iter", "iteration", "epoch", "batch", "update", "episode", "round", "processed")
+CUES = (
+    *(rf"{unit}s?\W+\d" for unit in _UNITS),
+    *("loss", "it/s", "s/it", "s/step", "finished", "completed?\\b", "done\\b", "succe"),
+    *("train_runtime", "stopp", "final (?:model|checkpoint)", "resum", "restor", "failurepolicy"),
+    *("worker group", "omp_num_threads", "started distributed"),
+)
+
 _MOST_CHANNELS = 1 << 14
 _MOST_WORDINGS = 256
 _GRACE_SECONDS = 180  # a job that is told to stop may train on for this long
+_EXIT_SECONDS = 10  # in which a process that has failed flushes its output
 _HALF_A_YEAR = 183 * 86400
 _BAR = re.compile(r"(?<!\d)(\d+)(?:/\d+ |it \[)")
 _STEP = re.compile(
-    r"(?<![a-z])(?:step|iter|iteration|epoch|batch|update|episode|round|processed)s?"
+    rf"(?<![a-z])(?:{'|'.join(_UNITS)})s?"
     r"[\s\"':=#\[(]{1,12}\d|loss[\s\"':=]{1,12}(?:-?\d|nan)"
 )
 _COUNTER = re.compile(r"([a-z]{4,12})[\s\"':=#\[(]{1,12}(\d{1,12})")
@@ -102,6 +111,7 @@ class Vitals:
         self.restart_pulse = Pulse()
         self.relaunch_line = 0  # the same, but only presumed: training went on after a teardown
         self.unexplained_failure: Line | None = None  # torchrun's, which no summary has followed
+        self._fresh_line = 0  # of the last step that no buffer can have held back
         self._own_beats: dict[Speaker, float] = {}
         self._bars: dict[Speaker, str] = {}
         self._wordings: dict[str, tuple[int, int]] = {}  # of steps: the first line, and the last
@@ -125,6 +135,11 @@ class Vitals:
     def carried_on_past(self, number: int) -> bool:
         """Whether steps after this line are worded like some before it, so are one program's."""
         return any(first < number < last for first, last in self._wordings.values())
+
+    def may_be_flushed(self, number: int, buffer: int) -> bool:
+        """Whether all the steps after this line may have waited in a buffer of so many bytes."""
+        size = (self.beat_line - number) * len(self._last_step)
+        return self._fresh_line < number and size <= buffer
 
     def pulse(self, speaker: Speaker) -> Pulse:
         return Pulse(self.beats, self._own_beats.get(speaker.channel, 0), self.finishes)
@@ -186,6 +201,10 @@ class Vitals:
         if self.is_stale(time):
             return
         self.beat_line = line.number
+        # Bars and loggers flush each line; print does not.
+        is_later = time and self._trouble_time and time > self._trouble_time + _EXIT_SECONDS
+        if weight < 1 or not label or is_later or line.level:
+            self._fresh_line = line.number
         wording = _wording(label[-24:])[-8:]
         if wording in self._wordings or len(self._wordings) < _MOST_WORDINGS:
             self._wordings[wording] = self._wordings.get(wording, (line.number,))[0], line.number

@@ -1,0 +1,74 @@
+"""Real scripts whose printed steps reach the log only after their error."""
+
+import subprocess
+import sys
+
+import pytest
+from logs.log_kit import caught, gist, read, steps
+
+from errdiag import read_logs
+
+SCRIPT = """
+import logging, sys, traceback
+def step(number):
+    if number == {at}:
+        raise KeyError("label")
+    print(f"step {{number}} loss 1.5")
+def train():
+    for number in range(2000):
+        step(number)
+def tolerant():
+    for number in range({at} + 20):
+        try:
+            step(number)
+        except KeyError:
+            {handler}
+def main():
+    try:
+        {loop}()
+    except KeyError:
+        {handler}
+        sys.exit(1)
+main()
+"""
+
+
+def run(folder, **parts):
+    (folder / "job.py").write_text(SCRIPT.format(**parts))
+    with open(folder / "job.log", "w") as log:
+        code = subprocess.call([sys.executable, "-E", folder / "job.py"], stdout=log, stderr=log)
+    return code, read_logs(folder / "job.log")
+
+
+@pytest.mark.parametrize("at", [20, 1500])
+@pytest.mark.parametrize(
+    ("loop", "handler"),
+    [
+        ("train", "logging.exception('training failed')"),
+        ("train", "logging.exception('oh dear')"),
+        ("train", "traceback.print_exc()"),
+        ("train", "logging.error('Training failed: no label')"),
+        ("tolerant", "logging.exception('fatal error'); sys.exit(1)"),
+        ("tolerant", "logging.exception('bad batch')"),
+        ("tolerant", "logging.exception('training failed, retrying')"),
+        ("tolerant", "traceback.print_exc()"),
+    ],
+)
+def test_the_verdict_is_the_script_s_exit_code(tmp_path, loop, handler, at):
+    code, report = run(tmp_path, loop=loop, handler=handler, at=at)
+    assert (report.exit_code, len(report.findings)) == (code, 1)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        [f"INFO {line}" for line in steps(5)],
+        [f"2026-03-04 02:05:00 {line}" for line in steps(5)],
+        [*steps(5), "training finished"],
+        steps(5, 20_000),
+    ],
+    ids=["logged", "later", "finished", "more-than-a-buffer"],
+)
+def test_steps_that_no_buffer_held_are_a_sign_of_life(tmp_path, after):
+    report = read(tmp_path, steps(), caught(intro="2026-03-04 02:00:00 ERROR run failed"), after)
+    assert gist(report) == ["warning TimeoutError upload.py:3"]
