@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Set
 from types import ModuleType
 from typing import Any
 
+from errdiag._scan.worker.classes import has_base, has_dataset_methods
 from errdiag._scan.worker.factories import call_factory, missing_arguments
 from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
@@ -63,14 +64,6 @@ def holds_datasets(value: object) -> bool:
         and not has_base(item, "torch_geometric")
         and (not _is_plain(item) or (type(value) is tuple and not isinstance(item, tuple)))
         for item in value
-    )
-
-
-def has_base(value: object, package: str, name: str | None = None) -> bool:
-    """`isinstance` for a class of a library that need not be installed."""
-    return any(
-        str(base.__module__).partition(".")[0] == package and name in (None, base.__name__)
-        for base in type(value).__mro__
     )
 
 
@@ -136,23 +129,18 @@ def _distinct(chosen: Iterable[str], names: dict[str, Any]) -> list[str]:
 def _is_factory(value: object) -> bool:
     if isinstance(value, type | functools.partial) or inspect.isroutine(value):
         return True
-    return callable(value) and not _has_dataset_methods(type(value))
-
-
-def _has_dataset_methods(cls: type) -> bool:
-    defined = {name for base in cls.__mro__ for name in vars(base)}
-    return "__iter__" in defined or {"__len__", "__getitem__"} <= defined
+    return callable(value) and not has_dataset_methods(type(value))
 
 
 def _is_class(cls: type) -> bool:
     is_model = any(base.__name__ == "Module" for base in cls.__mro__)
     unfit = is_model or issubclass(cls, (*_NEVER_DATASETS, tuple)) or inspect.isabstract(cls)
-    return _has_dataset_methods(cls) and not unfit
+    return has_dataset_methods(cls) and not unfit
 
 
 def _is_dataset(value: object) -> bool:
     cls = type(value)
-    if issubclass(cls, _NEVER_DATASETS) or not _has_dataset_methods(cls):
+    if issubclass(cls, _NEVER_DATASETS) or not has_dataset_methods(cls):
         return False
     # Models, transforms, samplers and typing's aliases have these methods too.
     lookalikes = ("Module", "Sampler", "Flag", "Compose", "BaseCompose", "BaseModel")

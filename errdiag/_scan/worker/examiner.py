@@ -14,16 +14,19 @@ from errdiag._failure import Failure
 from errdiag._grouping import Group
 from errdiag._ranges import IndexSet
 from errdiag._scan.protocol import IDLE, POSITION, Results, Say, Stop
+from errdiag._scan.schema import ROOT, is_exempt
 from errdiag._scan.tally import SLOWEST_KEPT, Tally
 from errdiag._scan.worker import debugger
+from errdiag._scan.worker.children import Unopened
+from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.context import context_of
-from errdiag._scan.worker.discovery import has_base
 from errdiag._scan.worker.layouts import LayoutRecorder
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.target import Check, Target
 from errdiag._scan.worker.values import find_non_finite, undecodable_image
 from errdiag._scan.worker.walk import Layout, Walker
 from errdiag._scan.worker.warning_collector import WarningCollector
+from errdiag._text import encodable
 
 #: How long a worker goes between two messages.
 REPORT_SECONDS = 0.2
@@ -43,6 +46,7 @@ class Examiner:
         # Grain leaves None in the place of an item that it has filtered out.
         self._none_is_filtered = has_base(target.dataset, "grain", "MapDataset")
         self._never_run = _LAZY_RESULTS if target.info.style == "map" else ()
+        self._exempt = job.config.scan.exempt.get("non-finite", [])
         self._walker = Walker()
         self._warnings = WarningCollector(session.pulse, self._depth)
         self._layouts: defaultdict[Layout, list[int]] = defaultdict(list)
@@ -75,8 +79,7 @@ class Examiner:
         walker.suspect = False
         self._layouts[walker.layout(sample)].append(index)
         if walker.suspect:
-            exempt = self._job.config.scan.exempt.get("non-finite", [])
-            for failure in find_non_finite(sample, exempt):
+            for failure in find_non_finite(sample, self._exempt, self._note_unopened):
                 self.add_fault(self._within_field_limit(failure), index, sample)
         if self._checks:
             self.run_checks(index, sample)
@@ -163,16 +166,25 @@ class Examiner:
     def results(self, done: list[int], seconds: float) -> Results:
         """Hand over the tally, with `done` as its examined items, and start a new one."""
         self._session.pulse[POSITION] = IDLE
+        for layout, indices in self._layouts.items():
+            recorder = LayoutRecorder(self.tally.schema, _as_set(indices), stacks=self._stacks)
+            recorder.record(layout)
+            for name, value in recorder.unopened:
+                self._note_unopened(name, value)
         tally, self.tally = self.tally, Tally()
         tally.mark_done(_as_set(done))
         tally.seconds = seconds
         tally.groups.merge(self._warnings.take())
-        for layout, indices in self._layouts.items():
-            LayoutRecorder(tally.schema, _as_set(indices), stacks=self._stacks).record(layout)
         self._layouts.clear()
         self.touched.clear()
         self.is_urgent = False
         return Results(tally, stop=self.stop)
+
+    def _note_unopened(self, name: str, value: Unopened) -> None:
+        if value.why and not is_exempt(name, self._exempt):
+            where = f"the {self._unit}" if name == ROOT else name
+            sentence = f"The values in {where} ({value.type_name}), which {value.why}."
+            self.tally.add_caveats([encodable(sentence)])
 
     def _within_field_limit(self, failure: Failure) -> Failure:
         if len(self._fields) < _MOST_FIELDS:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
 from errdiag._ranges import IndexSet
 from errdiag._scan.schema import DTYPE, KEYS, KIND, MODE, NONE, ROOT, SIZE, Schema, child_name
 from errdiag._scan.worker.arrays import dtype_name
+from errdiag._scan.worker.children import Unopened
 from errdiag._scan.worker.walk import ARRAY, IMAGE, ITEMS, POSITIONS, RECORD, has_named_keys
 from errdiag._text import encodable
 
@@ -22,6 +24,7 @@ class LayoutRecorder:
         self._schema = schema
         self._indices = indices
         self._stacks = stacks
+        self.unopened: list[tuple[str, Unopened]] = []  # by field
 
     def record(self, layout: Any, name: str = ROOT) -> None:
         name = encodable(name)
@@ -43,7 +46,20 @@ class LayoutRecorder:
             self._note(name, "an image", shown=f"image {layout[1]}", shape=shape, size="an image")
             self._schema.field(name).note(MODE, layout[1], self._indices)
         else:
-            self._note(name, "an object", shown=layout[1], size="an object")
+            self._object(name, *layout[1:])
+
+    def _object(self, name: str, type_name: str, attributes: Any, why: str | None) -> None:
+        """Which attributes it has is not judged: many are set only once they are needed."""
+        self._note(name, "an object", shown=type_name, size="an object")
+        if why:
+            self.unopened.append((name, Unopened(type_name, why)))
+        if attributes is None:
+            return
+        stacks, self._stacks = self._stacks, False  # the object is what cannot be stacked
+        keys = attributes[1] if attributes[0] == RECORD else itertools.repeat(None)
+        for key, layout in zip(keys, attributes[-1], strict=False):
+            self.record(layout, child_name(name, key))
+        self._stacks = stacks
 
     def _array(self, name: str, dtype: Any, shape: tuple[int, ...]) -> None:
         shown = dtype_name(dtype)

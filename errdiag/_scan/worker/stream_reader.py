@@ -11,7 +11,7 @@ from typing import Any
 from errdiag._capture import live_frames, message_of
 from errdiag._failure import Failure
 from errdiag._scan.protocol import POSITION, WARMING_UP
-from errdiag._scan.worker.discovery import has_base
+from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.torch_workers import (

@@ -12,8 +12,10 @@ from typing import Any
 
 from errdiag._failure import Location
 from errdiag._scan.job import Job, Style, TargetInfo, split_target
-from errdiag._scan.worker.discovery import find_dataset, has_base, holds_datasets, look_up
+from errdiag._scan.worker.classes import has_base
+from errdiag._scan.worker.discovery import find_dataset, holds_datasets, look_up
 from errdiag._scan.worker.importing import import_user_code
+from errdiag._scan.worker.ownership import note_shared
 from errdiag.errors import ConfigError
 
 Check = tuple[str, Callable[[Any], object]]
@@ -53,6 +55,7 @@ def load_target(job: Job) -> Target:
             name = None
     name, dataset = find_dataset(module, place, name, settings.args)
     style, length = _style_and_length(dataset, f"{place}:{name}")
+    note_shared(dataset, module)
     if style == "map" and _fetches_only_batches(dataset):
         dataset = _OneAtATime(dataset)
     steps = length

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from errdiag._capture import message_of
-from errdiag._scan.worker.discovery import has_base
+from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.seeding import seed_item
 
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid\S* [\d, ]+\) (.*)", re.S)

@@ -6,24 +6,33 @@ import cmath
 import contextlib
 import hashlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any
 
 from errdiag._failure import Failure
 from errdiag._scan.schema import ROOT, is_exempt
 from errdiag._scan.worker.arrays import as_numpy, count_non_finite, library_of
+from errdiag._scan.worker.children import PLAIN, SCALARS, Unopened
+from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.context import identifying
-from errdiag._scan.worker.discovery import has_base
-from errdiag._scan.worker.walk import PLAIN, leaves
+from errdiag._scan.worker.walk import leaves
 from errdiag._text import counted, encodable
 
+_DEEPEST_ARRAYS = 8  # an array of objects can hold itself
 
-def find_non_finite(sample: object, exempt: list[str]) -> Iterator[Failure]:
+
+def find_non_finite(
+    sample: object, exempt: list[str], on_unopened: Callable[[str, Unopened], None]
+) -> Iterator[Failure]:
     """One failure for each field that holds NaN or infinity."""
     totals: dict[str, list[int]] = {}
-    for name, value in leaves(sample):
-        for position, number in enumerate(_count(value)):
-            totals.setdefault(name, [0, 0, 0])[position] += number
+    for name, leaf in leaves(sample):
+        for value in _contents(leaf):
+            if isinstance(value, Unopened):
+                on_unopened(name, value)
+            for position, number in enumerate(_count(value)):
+                totals.setdefault(name, [0, 0, 0])[position] += number
     for name, (nans, infinities, size) in totals.items():
         if (nans or infinities) and not is_exempt(name, exempt):
             subject = "the sample" if name == ROOT else name
@@ -48,10 +57,32 @@ def undecodable_image(sample: object) -> tuple[str, str | None] | None:
 def content_digest(sample: object) -> int:
     """Equal for equal samples, in any process."""
     digest = hashlib.blake2b(digest_size=8)
-    for name, value in leaves(sample):
+    for name, leaf in leaves(sample, with_keys=True):
         digest.update(ascii(name).encode())
-        digest.update(_bytes_of(value))
+        for value in _contents(leaf):
+            digest.update(_bytes_of(value))
+            digest.update(b",")
     return int.from_bytes(digest.digest(), "little")
+
+
+def _contents(leaf: Any, depth: int = 0) -> Iterator[Any]:
+    """A leaf as scalars and NumPy arrays of plain values, as far as it can be had."""
+    library = None if type(leaf) in SCALARS else library_of(leaf)
+    if has_base(leaf, "PIL", "Image") and leaf.mode == "F":
+        import numpy as np
+
+        leaf, library = np.asarray(leaf), "numpy"
+    if library is None:
+        yield leaf
+    elif (values := as_numpy(leaf, library)) is None or depth > _DEEPEST_ARRAYS:
+        yield Unopened(type(leaf).__name__)
+    elif not values.dtype.hasobject:
+        yield values
+    elif set(map(type, items := values.ravel().tolist())) <= PLAIN:
+        yield ascii(items)  # a column of text, in one step
+    else:
+        for _, item in leaves(items):
+            yield from _contents(item, depth + 1)
 
 
 def _count(value: Any) -> tuple[int, ...]:
@@ -59,23 +90,19 @@ def _count(value: Any) -> tuple[int, ...]:
         return ()
     if isinstance(value, float | complex):
         return cmath.isnan(value), cmath.isinf(value), 1
-    library = library_of(value)
-    values = as_numpy(value, library) if library else None
-    if values is None:
-        return ()
-    if values.dtype == object:
-        counts = [c for _, item in leaves(values.ravel().tolist()) if (c := _count(item))]
-        return tuple(map(sum, zip(*counts, strict=True)))
-    return *count_non_finite(values), values.size
+    if isinstance(value, Decimal):
+        return value.is_nan(), value.is_infinite(), 1
+    return (*count_non_finite(value), value.size) if has_base(value, "numpy", "ndarray") else ()
 
 
 def _bytes_of(value: Any) -> bytes:
-    if type(value) in PLAIN or type(value) is float:
+    if type(value) in SCALARS:
         return value if type(value) is bytes else ascii(value).encode()
+    if has_base(value, "numpy", "ndarray"):
+        return f"{value.dtype}{value.shape}".encode() + bytes(value.tobytes())
+    name = type(value).__name__
+    if isinstance(value, Unopened):
+        name, value = value.type_name, value.value
     with contextlib.suppress(Exception):
-        library = library_of(value)
-        values = as_numpy(value, library) if library else None
-        if values is not None and not values.dtype.hasobject:
-            return bytes(values.tobytes())
-        return pickle.dumps(value)
-    return ascii(value).encode()
+        return bytes(value.tobytes()) if has_base(value, "PIL", "Image") else pickle.dumps(value)
+    return ascii(name).encode()  # its repr may show an address

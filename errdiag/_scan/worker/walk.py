@@ -5,30 +5,30 @@ This runs for every sample, so a layout is plain nested tuples, cheap to build a
     a scalar      its type                        an image    (IMAGE, mode, size)
     an array      (ARRAY, dtype, shape)           a record    (RECORD, keys, layouts)
     a tuple       (POSITIONS, is_list, layouts)   a list      (ITEMS, kind, length, set of layouts)
+    an object     (OBJECT, type, its attributes as a record or None, why it is not looked into)
 """
 
 from __future__ import annotations
 
-import array
 import cmath
-import dataclasses
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from math import isfinite
-from types import SimpleNamespace
 from typing import Any
 
 from errdiag._scan.schema import ROOT, child_name
-from errdiag._scan.worker.arrays import as_numpy, is_inexact, library_of
-from errdiag._scan.worker.discovery import has_base
+from errdiag._scan.worker.arrays import as_numpy, dtype_of, is_inexact, library_of, shape_of
+from errdiag._scan.worker.children import PLAIN, SCALARS, Attributes, Unopened
+from errdiag._scan.worker.classes import has_base
+from errdiag._scan.worker.ownership import own_children
 
 ARRAY, RECORD, POSITIONS, ITEMS, IMAGE, OBJECT = range(6)
-PLAIN = frozenset({int, bool, str, bytes, type(None)})
 
 _MOST_POSITIONS = 16  # a longer tuple is a list of like items
 _MOST_KEYS = 256  # a larger mapping is data, and so are its keys
 _DEEPEST = 32
+_TOO_DEEP = "is nested too deeply"
 _NUMBERS = frozenset({int, float, bool})
 
 Layout = type | tuple[Any, ...]
@@ -36,7 +36,7 @@ _Handler = Callable[[Any, int], Layout]
 
 
 class Walker:
-    """`suspect` is set when the last sample may hold NaN or infinity; `leaves` finds where."""
+    """`suspect` is set when the last sample needs the closer look that `leaves` gives."""
 
     def __init__(self) -> None:
         self.suspect = False
@@ -51,8 +51,10 @@ class Walker:
         handler = self._handlers.get(cls) or self._learn(value)
         if depth < 4:
             return handler(value, depth + 1)
-        if depth > _DEEPEST or id(value) in self._open:  # it holds itself
-            return OBJECT, cls.__name__
+        if id(value) in self._open:  # it holds itself
+            return OBJECT, cls.__name__, None, None
+        if depth > _DEEPEST:
+            return OBJECT, cls.__name__, None, _TOO_DEEP
         self._open.add(id(value))
         try:
             return handler(value, depth + 1)
@@ -61,7 +63,8 @@ class Walker:
 
     def _learn(self, value: Any) -> _Handler:
         handler: _Handler = self._container
-        if library := library_of(value):
+        # Whether a DataFrame is a table or a matrix depends on its width, and not on its class.
+        if not has_base(value, "pandas", "DataFrame") and (library := library_of(value)):
             self._isfinite = sys.modules["numpy"].isfinite if "numpy" in sys.modules else None
             is_bare = type(value).__name__ == "ndarray" or has_base(value, "numpy", "generic")
             handler = self._numpy if is_bare else lambda v, depth: self._array(v, depth, library)
@@ -70,8 +73,8 @@ class Walker:
         elif type(value) in (tuple, list):
             handler = self._sequence
         elif has_base(value, "PIL", "Image"):
-            handler = _decode_image
-        elif isinstance(value, float | complex):
+            handler = self._image
+        elif isinstance(value, float | complex | Decimal):
             handler = self._other_number
         elif base := next((b for b in (bool, int, str, bytes) if isinstance(value, b)), None):
             handler = lambda v, depth: base  # noqa: E731
@@ -84,8 +87,8 @@ class Walker:
             self.suspect = True
         return float
 
-    def _other_number(self, value: complex, depth: int) -> Layout:
-        if not cmath.isfinite(value):
+    def _other_number(self, value: complex | Decimal, depth: int) -> Layout:
+        if not (value.is_finite() if isinstance(value, Decimal) else cmath.isfinite(value)):
             self.suspect = True
         return float
 
@@ -105,16 +108,24 @@ class Walker:
 
     def _array(self, value: Any, depth: int, library: str) -> Layout:
         if library == "torch" and not (value.is_floating_point() or value.is_complex()):
-            return ARRAY, value.dtype, _shape(value)
+            return ARRAY, value.dtype, shape_of(value, library)
         if self._isfinite is None:  # torch runs without NumPy
             import numpy as np
 
             self._isfinite = np.isfinite
         values = as_numpy(value, library)
-        if values is not None:
+        if values is None:
+            self.suspect = True
+        else:
             self._numpy(values, depth)
         is_foreign = library == "other" and values is not None
-        return ARRAY, values.dtype if is_foreign else getattr(value, "dtype", ""), _shape(value)
+        dtype = values.dtype if is_foreign else dtype_of(value, library)
+        return type(None) if dtype is None else (ARRAY, dtype, shape_of(value, library))
+
+    def _image(self, image: Any, depth: int) -> Layout:
+        image.load()  # Image.open reads only the header
+        self.suspect |= image.mode == "F"
+        return IMAGE, image.mode, image.size
 
     def _dict(self, value: Mapping[Any, Any], depth: int) -> Layout:
         if len(value) > _MOST_KEYS:
@@ -142,64 +153,49 @@ class Walker:
         return ITEMS, kind, len(items), frozenset([self.layout(item, depth) for item in items])
 
     def _container(self, value: Any, depth: int) -> Layout:
-        plain = _as_plain_container(value)
-        if plain is None:
-            return OBJECT, type(value).__name__
-        return self._dict(plain, depth) if isinstance(plain, dict) else self._sequence(plain, depth)
+        children = own_children(value, is_sample=depth == 1)
+        if children is None:
+            if library := library_of(value):
+                return self._array(value, depth, library)
+            return OBJECT, type(value).__name__, None, None
+        if isinstance(children, Unopened):
+            return OBJECT, children.type_name, None, children.why
+        if not isinstance(children, dict):
+            return self._sequence(children, depth)
+        record = self._dict(children, depth)
+        if isinstance(children, Attributes) and not children.is_record:
+            return OBJECT, children.type_name, record, None
+        return record
 
 
 def leaves(
-    value: Any, name: str = ROOT, outer: tuple[int, ...] = ()
+    value: Any, name: str = ROOT, outer: tuple[int, ...] = (), *, with_keys: bool = False
 ) -> Iterator[tuple[str, object]]:
-    """Every value that is no container, with the name that the schema has for its field."""
-    plain = None if type(value) in PLAIN or type(value) is float else _as_plain_container(value)
-    if plain is None:
-        yield name, value
+    """Every value that is no container, with the name that the schema has for its field.
+
+    `with_keys` adds the keys that are data, which no field's name shows.
+    """
+    children = None if type(value) in SCALARS else own_children(value, is_sample=not outer)
+    if children is None or isinstance(children, Unopened):
+        yield name, value if children is None else children
         return
-    if id(value) in outer or len(outer) > _DEEPEST:
+    if id(value) in outer:
         return
-    keyed: Any = ((None, item) for item in (plain.values() if isinstance(plain, dict) else plain))
-    if isinstance(plain, dict):
-        if len(plain) <= _MOST_KEYS and has_named_keys(plain):
-            keyed = plain.items()
-    elif len(plain) <= _MOST_POSITIONS and (isinstance(plain, tuple) or not outer):
-        keyed = enumerate(plain)
+    if len(outer) > _DEEPEST:
+        yield name, Unopened(type(value).__name__, _TOO_DEEP)
+        return
+    keyed: Any
+    if not isinstance(children, dict):
+        has_places = len(children) <= _MOST_POSITIONS and (type(children) is tuple or not outer)
+        keyed = enumerate(children) if has_places else ((None, item) for item in children)
+    elif len(children) <= _MOST_KEYS and has_named_keys(children):
+        keyed = children.items()
+    else:
+        keyed = ((None, item) for item in (children.items() if with_keys else children.values()))
     for key, item in keyed:
-        yield from leaves(item, child_name(name, key), (*outer, id(value)))
+        yield from leaves(item, child_name(name, key), (*outer, id(value)), with_keys=with_keys)
 
 
 def has_named_keys(keys: Any) -> bool:
     """Numbers as keys, such as class ids, are data and not the names of fields."""
     return all(isinstance(key, str) for key in keys)
-
-
-def _as_plain_container(value: Any) -> dict[Any, Any] | list[Any] | tuple[Any, ...] | None:
-    cls = type(value)
-    if cls in (dict, list, tuple):
-        return value  # type: ignore[no-any-return]
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, tuple):
-        names = getattr(value, "_fields", None)
-        return dict(zip(names, value, strict=False)) if names else tuple(value)
-    if isinstance(value, list | set | frozenset | deque | array.array):
-        return list(value)
-    if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
-        fields = getattr(cls, "__attrs_attrs__", None) or dataclasses.fields(cls)
-        return {field.name: getattr(value, field.name, None) for field in fields}
-    if isinstance(value, SimpleNamespace) or has_base(value, "pydantic", "BaseModel"):
-        return dict(vars(value))
-    if has_base(value, "torch_geometric") and hasattr(value, "to_dict"):
-        return dict(value.to_dict())
-    return None
-
-
-def _decode_image(image: Any, depth: int) -> Layout:
-    image.load()  # Image.open reads only the header
-    return IMAGE, image.mode, image.size
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if getattr(value, "is_nested", False):
-        return (value.size(0),)
-    return tuple(value.shape)
