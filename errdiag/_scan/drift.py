@@ -23,6 +23,7 @@ from errdiag._scan.schema import (
     child_name,
     is_exempt,
 )
+from errdiag._scan.unions import without_unions
 
 UNSTACKABLE = ("an image", "an object")
 _MOST_RIVALS = 4  # with more forms than this and no majority, variety is the field's nature
@@ -61,7 +62,7 @@ def judge(schema: Schema, config: ScanConfig, unit: str, *, whole: bool) -> Verd
     for name, record in sorted(schema.fields.items()):
         drifted = IndexSet()
         if not is_exempt(name, config.exempt.get("schema-drift", ())):
-            drifted = _judge_drift(name, record.forms, unit, config, verdicts)
+            drifted = _judge_drift(name, without_unions(name, schema), unit, config, verdicts)
         stacks = (config.batch_size or 1) > 1 and SIZE in record.forms
         if stacks and not is_exempt(name, config.exempt.get("collate", ())):
             sizes = {k: rest for k, v in record.forms[SIZE].items() if (rest := v - drifted)}

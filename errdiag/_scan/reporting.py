@@ -120,6 +120,7 @@ def _not_checked(state: ScanState, verdicts: Verdicts) -> list[str]:
     items = list(filter(None, [_left_out(state)]))
     if info.style in ("map", "stream") and not settings.batch_size:
         items.append("Whether samples stack into batches (--batch-size N).")
+    items += state.tally.caveats
     if verdicts.unjudged:
         names = ", ".join(dict.fromkeys(verdicts.unjudged[:5]))
         items.append(f"Schema drift in {names}, where no form is the most common by far.")

@@ -8,7 +8,7 @@ from errdiag._failure import Failure
 from errdiag._monitor import Monitor
 from errdiag._ranges import IndexSet
 from errdiag._scan.lanes import Lane, find_duplication
-from errdiag._scan.protocol import Loaded, ReadOrder, Refused, Results
+from errdiag._scan.protocol import Drawn, Loaded, ReadOrder, Refused, Results
 from errdiag._scan.selection import Selection
 from errdiag._scan.state import ScanState
 from errdiag._scan.supervision.pool import Death, Pool, Worker
@@ -22,15 +22,19 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
     reading = {pool.workers[0]: 0} | {pool.start(): lane for lane in range(1, stride)}
     next_index: dict[Worker, int] = dict(reading)  # the first of its lane that it has not reported
     contents: list[Lane] = []
+    drawn: dict[int, list[int]] = {}  # the samples of the batches that are not yet reported
     exhausted = 0
     while reading and state.stopped_at is None and not state.error and state.tick(monitor):
         for worker, event in pool.events():
             match event:
                 case Loaded():
                     worker.give(ReadOrder(state.asked, reading[worker], lanes))
+                case Drawn():
+                    drawn[event.index] = event.samples
                 case Results():
                     state.tally.merge(event.tally)
                     next_index[worker] = event.next_index
+                    drawn = {at: samples for at, samples in drawn.items() if at >= event.next_index}
                     if event.stop:
                         state.stop(event.stop.reason, event.stop.index)
                     if event.finished:
@@ -39,7 +43,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
                         exhausted += event.exhausted
                 case Death() if worker in reading:
                     del reading[worker]
-                    _record_death(state, event, next_index[worker], stride)
+                    _record_death(state, event, next_index[worker], stride, drawn)
                 case Refused():
                     state.give_up(event)
     state.exhausted, state.ran_dry = exhausted == stride, exhausted > 0
@@ -74,15 +78,20 @@ def _count_lanes(pool: Pool, state: ScanState) -> int | None:
     return None
 
 
-def _record_death(state: ScanState, death: Death, unreported: int, stride: int) -> None:
+def _record_death(
+    state: ScanState, death: Death, unreported: int, stride: int, drawn: dict[int, list[int]]
+) -> None:
     if death.index is None:
         state.add_failure(death.failure)
         where = "between two items"
     else:
         selection = Selection(state.asked)
-        passed = (i for i in range(unreported, death.index, stride) if i in selection)
+        passed = [i for i in range(unreported, death.index, stride) if i in selection]
         state.tally.mark_done(IndexSet(passed))
-        state.add_failure(death.failure, death.index)
+        group = state.add_failure(death.failure, death.index)
+        group.sample_indices.update(IndexSet(drawn.get(death.index, ())))
+        for index in (*passed, death.index):
+            state.tally.samples_seen.update(IndexSet(drawn.get(index, ())))
         where = f"at index {death.index:,}"
     ending = Failure("stream-ended", f"the stream's process was lost {where}")
     hint = "A stream cannot be opened past an item. Repair or remove that one, and scan again."

@@ -67,8 +67,9 @@ def _giving_up(forecast: Json) -> str:
         chance = forecast["give_up_probability"]
         odds = "below one in a million" if chance < 1e-6 else share(chance, 1)
         return f"The chance that it gives up in an epoch, after {limit}, is {odds}."
-    if forecast["gives_up_at"] is not None:
-        return f"It would give up at index {forecast['gives_up_at']:,}, after {limit}."
+    if (index := forecast["gives_up_at"]) is not None:
+        why = "as most items have failed" if forecast.get("drops_most") else f"after {limit}"
+        return f"It would give up at index {index:,}, {why}."
     if forecast["cut_short"]:
-        return "The stream dies, so every epoch would be cut short there."
+        return "The stream dies, so the wrapper would raise in every epoch."
     return "It would not give up."

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import array
 import functools
 import inspect
-import io
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from errdiag._scan.worker.classes import has_base, has_dataset_methods
+from errdiag._scan.worker.candidates import Evidence, evidence_for, is_dataset_class
+from errdiag._scan.worker.classes import has_dataset_methods
 from errdiag._scan.worker.factories import call_factory, missing_arguments
 from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
 
 FACTORIES = ("get_dataset", "make_dataset", "build_dataset", "load_data")
-_NEVER_DATASETS = (str, bytes, bytearray, Mapping, Set, io.IOBase, ModuleType, type, BaseException)
-_MOST_SPLITS = 8
-_PLAIN_CONTAINERS = (list, tuple, range, array.array)
 
 
 def find_dataset(
@@ -53,20 +49,6 @@ def look_up(module: ModuleType, place: str, name: str) -> Any:
     return found
 
 
-def holds_datasets(value: object) -> bool:
-    """Whether it is `(train, val)` or the like, which would pass as a dataset of two samples."""
-    if not isinstance(value, list | tuple) or not 0 < len(value) <= _MOST_SPLITS:
-        return False
-    if any(re.search("Dataset|DataLoader|DataPipe", type(item).__name__) for item in value):
-        return True
-    return all(
-        _is_dataset(item)
-        and not has_base(item, "torch_geometric")
-        and (not _is_plain(item) or (type(value) is tuple and not isinstance(item, tuple)))
-        for item in value
-    )
-
-
 def _parts(name: str) -> list[str]:
     """`loader.dataset`, `splits.train` and `pair[0]` lead through attributes, keys and places."""
     return re.findall(r"""[^.\[\]"']+""", name)
@@ -90,7 +72,14 @@ def _choose(module: ModuleType, place: str, arguments: dict[str, Any]) -> str:
         return "dataset"
     factories = [name for name in FACTORIES if _is_factory(names.get(name))]
     ready = [name for name in factories if not missing_arguments(names[name], arguments)]
-    candidates = _distinct(ready, names) or _dataset_like(module, names, factories)
+    evidence = {name: evidence_for(name, value) for name, value in names.items()}
+    candidates = _distinct(ready, names) or _dataset_like(module, names, evidence, factories)
+    if candidates and all(evidence[name] is Evidence.DOUBTFUL for name in candidates):
+        raise ConfigError(
+            f"{place} has no dataset: nothing shows that {' or '.join(candidates[:8])} is one",
+            hint=f"If it is, name it, as in `errdiag scan {place}:{candidates[0]}`. If not, assign "
+            "yours to `dataset` outside any `__main__` guard, or define `get_dataset()`.",
+        )
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -105,15 +94,19 @@ def _choose(module: ModuleType, place: str, arguments: dict[str, Any]) -> str:
     )
 
 
-def _dataset_like(module: ModuleType, names: dict[str, Any], factories: list[str]) -> list[str]:
+def _dataset_like(
+    module: ModuleType, names: dict[str, Any], evidence: dict[str, Evidence], factories: list[str]
+) -> list[str]:
     """Lists and arrays are often only a dataset's parts, and passing those would prove nothing."""
-    objects = _distinct((name for name, value in names.items() if _is_dataset(value)), names)
-    if proper := [name for name in objects if not _is_plain(names[name])]:
+    objects = _distinct(sorted(filter(evidence.get, names), key=lambda n: -evidence[n]), names)
+    if proper := [name for name in objects if evidence[name] is Evidence.PROPER]:
         return proper
     classes = [
         name
         for name, value in names.items()
-        if isinstance(value, type) and value.__module__ == module.__name__ and _is_class(value)
+        if isinstance(value, type)
+        and value.__module__ == module.__name__
+        and is_dataset_class(value)
     ]
     variables = [name for name in objects if not name.isupper()]
     return variables + (factories or _distinct(classes, names)) or objects
@@ -130,23 +123,3 @@ def _is_factory(value: object) -> bool:
     if isinstance(value, type | functools.partial) or inspect.isroutine(value):
         return True
     return callable(value) and not has_dataset_methods(type(value))
-
-
-def _is_class(cls: type) -> bool:
-    is_model = any(base.__name__ == "Module" for base in cls.__mro__)
-    unfit = is_model or issubclass(cls, (*_NEVER_DATASETS, tuple)) or inspect.isabstract(cls)
-    return has_dataset_methods(cls) and not unfit
-
-
-def _is_dataset(value: object) -> bool:
-    cls = type(value)
-    if issubclass(cls, _NEVER_DATASETS) or not has_dataset_methods(cls):
-        return False
-    # Models, transforms, samplers and typing's aliases have these methods too.
-    lookalikes = ("Module", "Sampler", "Flag", "Compose", "BaseCompose", "BaseModel")
-    is_lookalike = any(base.__name__ in lookalikes for base in cls.__mro__)
-    return not (is_lookalike or cls.__module__ in ("typing", "types", "_csv", "csv"))
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, _PLAIN_CONTAINERS) or hasattr(type(value), "__array__")

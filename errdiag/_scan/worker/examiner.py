@@ -16,14 +16,15 @@ from errdiag._ranges import IndexSet
 from errdiag._scan.protocol import IDLE, POSITION, Results, Say, Stop
 from errdiag._scan.schema import ROOT, is_exempt
 from errdiag._scan.tally import SLOWEST_KEPT, Tally
-from errdiag._scan.worker import debugger
+from errdiag._scan.worker import batch_fetch, debugger
 from errdiag._scan.worker.children import Unopened
 from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.context import context_of
 from errdiag._scan.worker.layouts import LayoutRecorder
+from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.target import Check, Target
-from errdiag._scan.worker.values import find_non_finite, undecodable_image
+from errdiag._scan.worker.values import content_digest, find_non_finite, undecodable_image
 from errdiag._scan.worker.walk import Layout, Walker
 from errdiag._scan.worker.warning_collector import WarningCollector
 from errdiag._text import encodable
@@ -47,6 +48,9 @@ class Examiner:
         self._none_is_filtered = has_base(target.dataset, "grain", "MapDataset")
         self._never_run = _LAZY_RESULTS if target.info.style == "map" else ()
         self._exempt = job.config.scan.exempt.get("non-finite", [])
+        self._dataset = target.dataset
+        is_map = target.info.style == "map"
+        self._has_second_way = is_map and batch_fetch.has_a_second_way(target.dataset)
         self._walker = Walker()
         self._warnings = WarningCollector(session.pulse, self._depth)
         self._layouts: defaultdict[Layout, list[int]] = defaultdict(list)
@@ -77,12 +81,42 @@ class Examiner:
             return
         walker = self._walker
         walker.suspect = False
-        self._layouts[walker.layout(sample)].append(index)
+        layout = walker.layout(sample)
+        self._layouts[layout].append(index)
         if walker.suspect:
-            for failure in find_non_finite(sample, self._exempt, self._note_unopened):
-                self.add_fault(self._within_field_limit(failure), index, sample)
+            self._look_closer(index, sample)
         if self._checks:
             self.run_checks(index, sample)
+        if self._has_second_way:
+            self._fetch_as_a_batch(index, sample, layout)
+
+    def _look_closer(self, index: int, sample: Any) -> None:
+        for failure in find_non_finite(sample, self._exempt, self._note_unopened):
+            self.add_fault(self._within_field_limit(failure), index, sample)
+
+    def _fetch_as_a_batch(self, index: int, single: Any, layout: Layout) -> None:
+        """Training would get the sample from `__getitems__`."""
+        self.tally.add_caveats([batch_fetch.CAVEAT])
+        self._session.restart_clock()
+        if self._job.config.scan.seed is not None:
+            seed_item(self._job.config.scan.seed, index)
+        batch = self._dataset.__getitems__([index])
+        is_collated = not (isinstance(batch, list) and len(batch) == 1)
+        sample = batch if is_collated else batch[0]
+        if sample is None:
+            self.add_fault(Failure("empty-sample", "__getitems__ gives None"), index, sample)
+            return
+        was_suspect, self._walker.suspect = self._walker.suspect, False
+        batched = self._walker.layout(sample)
+        if self._walker.suspect and not was_suspect:
+            self._look_closer(index, sample)
+        if is_collated:
+            return
+        failure = batch_fetch.disagreement(self._dataset, layout, batched)
+        if failure is None and (bypass := batch_fetch.bypass(self._dataset)):
+            failure = bypass if content_digest(single) != content_digest(sample) else None
+        if failure:
+            self.add_fault(failure, index, sample)
 
     def run_checks(self, index: int, sample: Any) -> None:
         for name, check in self._checks:

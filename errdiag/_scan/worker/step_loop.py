@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from errdiag._failure import Failure
-from errdiag._scan.protocol import IN_STEP, POSITION, ReadOrder, StepRecord
+from errdiag._ranges import IndexSet
+from errdiag._scan.protocol import IN_STEP, POSITION, Drawn, ReadOrder, StepRecord
 from errdiag._scan.selection import Selection
 from errdiag._scan.steps.contract import StepOutcome
 from errdiag._scan.steps.runner import StepRunner
+from errdiag._scan.tally import Tally
 from errdiag._scan.worker.batching import collate
 from errdiag._scan.worker.examiner import Examiner
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.stream_reader import Item, StreamReader
 from errdiag._scan.worker.target import Target
+from errdiag._scan.worker.torch_workers import SamplerSpy, loader_worker_death
 
 
 class StepLoop:
@@ -28,7 +31,9 @@ class StepLoop:
         self._target = target
         self._examiner = examiner
         self._settings = session.job.config.scan
-        self._reader = StreamReader(session, target.dataset, target.data_length)
+        self._reader = StreamReader(session, target)
+        examiner.tally.add_caveats(self._reader.caveats)
+        self._samples: dict[int, list[int]] = {}  # of the steps that have been drawn and not run
         self._runner = StepRunner(
             target.step, target.init, target.module, session.job.config, session
         )
@@ -47,6 +52,7 @@ class StepLoop:
                 bool(examiner.touched),
             )
             results = examiner.results([index], outcome.seconds)
+            self._name_samples(index, results.tally)
             results.step, results.caveats = record, self._runner.caveats()
             results.poisoned = outcome.poisoned
             session.send(results)
@@ -58,6 +64,16 @@ class StepLoop:
         results = examiner.results([], 0.0)
         results.finished, results.exhausted = True, self._reader.exhausted
         session.send(results)
+
+    def _draw(self, index: int, samples: Iterable[int]) -> None:
+        """The controller is told too, since a step may kill this process."""
+        self._samples.setdefault(index, []).extend(samples)
+        self._session.send(Drawn(index, self._samples[index]))
+
+    def _name_samples(self, index: int, tally: Tally) -> None:
+        tally.samples_seen = IndexSet(self._samples.pop(index, ()))
+        for group in tally.groups:
+            group.sample_indices.update(tally.samples_seen)
 
     def _run(self, index: int, batch: object) -> StepOutcome:
         examiner, pulse = self._examiner, self._session.pulse
@@ -87,31 +103,45 @@ class StepLoop:
             self._session.pulse[POSITION] = index
             if self._settings.seed is not None:
                 seed_item(self._settings.seed, index)
-            batch, failed = None, None
-            try:
-                if size is None:
-                    batch = dataset[index]
-                else:
-                    members = range(index * size, min((index + 1) * size, length))
-                    batch = collate([dataset[member] for member in members])
-            except BaseException as error:
-                failed = error
-            yield index, batch, failed
+            members = range(index * size, min((index + 1) * size, length)) if size else [index]
+            self._draw(index, members)
+            samples, errors = [], {}
+            for member in members:
+                try:
+                    samples.append(dataset[member])
+                except BaseException as error:
+                    errors[member] = error
+            if errors:
+                self._samples[index] = list(errors)  # the others are not at fault
+            yield self._stacked(index, samples, next(iter(errors.values()), None))
 
     def _from_stream(self, selection: Selection, start: int) -> Iterator[Item]:
-        size = self._settings.batch_size
-        items = self._reader.read(selection.end and selection.end * (size or 1))
+        size = self._settings.batch_size or 1
+        are_known = self._target.info.has_sample_indices
+        is_loader = self._target.data_style == "loader"
+        if are_known and is_loader:
+            SamplerSpy(self._target.dataset, lambda at, samples: self._draw(at // size, samples))
+        items = self._reader.read(selection.end and selection.end * size)
         for index in itertools.count():
-            members = list(itertools.islice(items, size or 1))
+            members = list(itertools.islice(items, size))
             if not members:
                 return
             if index < start or index not in selection:
+                self._samples.pop(index, None)
                 continue
-            batch = members[0][1]
-            failed = next((error for _, _, error in members if error is not None), None)
-            if failed is None and size is not None:
-                try:
-                    batch = collate([item for _, item, _ in members])
-                except Exception as error:
-                    failed = error
-            yield index, batch, failed
+            errors = {at: error for at, _, error in members if error is not None}
+            failed = next(iter(errors.values()), None)
+            if are_known and not is_loader:
+                self._draw(index, errors or [at for at, _, _ in members])
+            elif failed is not None and loader_worker_death(failed):
+                # The workers run ahead, and unsent batches die with them.
+                self._samples = {index: list(itertools.chain(*self._samples.values()))}
+            yield self._stacked(index, [item for _, item, _ in members], failed)
+
+    def _stacked(self, index: int, samples: list[object], failed: BaseException | None) -> Item:
+        if failed is not None:
+            return index, None, failed
+        try:
+            return index, collate(samples) if self._settings.batch_size else samples[0], None
+        except Exception as error:
+            return index, None, error

@@ -8,9 +8,11 @@ from typing import Any
 from errdiag._failure import Failure
 from errdiag._ranges import IndexSet
 from errdiag._scan.lanes import Lane
-from errdiag._scan.protocol import ReadOrder
+from errdiag._scan.protocol import Drawn, ReadOrder
 from errdiag._scan.selection import Selection
+from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._scan.worker.repeats import TRIAL_ITEMS, judge_repeats
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.stream_reader import StreamReader
 from errdiag._scan.worker.target import Target
@@ -23,19 +25,25 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
     dataset, worker = target.dataset, None
     if order.lanes:
         worker = become_worker(dataset, order.lane, order.lanes, session.job.config.scan.seed or 0)
-    spy = SamplerSpy(dataset) if target.info.has_sample_indices else None
+    spy = None
+    if target.info.has_sample_indices:
+        spy = SamplerSpy(dataset, lambda index, samples: session.send(Drawn(index, samples)))
     selection = Selection(order.selection)
     contents = _Contents(order, target, selection.end)
-    reader = StreamReader(session, dataset, target.data_length, order.lane, order.lanes or 1)
+    reader = StreamReader(session, target, order.lane, order.lanes or 1)
+    examiner.tally.add_caveats(reader.caveats)
     examiner.collect_warnings()
 
     done: list[int] = []
+    index, start_seconds = -1, 0.0
     started = before = time.perf_counter()
     for index, item, error in reader.read(selection.end):
         samples = spy.take() if spy else []
         if index in selection:
             examiner.touched.clear()
             _examine(index, item, error, examiner)
+            if samples:
+                examiner.tally.samples_seen.update(IndexSet(samples))
             if spy and error is not None and loader_worker_death(error):
                 samples += spy.take_all()  # the workers run ahead, and unsent batches die with them
             for group in examiner.touched:
@@ -43,6 +51,8 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
             done.append(index)
         contents.add(index, item)
         now = time.perf_counter()
+        if index < TRIAL_ITEMS:
+            start_seconds += now - before
         if now - before > examiner.slow_bar and done and done[-1] == index:
             examiner.note_time(index, now - before)
         if examiner.stop:
@@ -58,6 +68,17 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
     if ending := reader.ending():
         examiner.tally.groups.add(ending)
     results = examiner.results(done, time.perf_counter() - started)
+    if not order.lanes and not examiner.stop and has_base(dataset, "torch", "IterableDataset"):
+        results.next_index = index + 1
+        session.send(results)  # first, so that nothing is lost if the trial kills the process
+        results = examiner.results([], 0.0)
+        judge_repeats(
+            target,
+            results.tally,
+            count=index + 1,
+            exhausted=reader.exhausted,
+            start_seconds=start_seconds,
+        )
     results.finished, results.exhausted, results.lanes = True, reader.exhausted, contents.lanes
     for lane in contents.lanes if worker else ():
         lane.may_be_split = worker is not None and worker.was_asked

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from errdiag._capture import live_frames, message_of
+from errdiag._capture import message_of
+from errdiag._classify.streams import StreamFate
 from errdiag._failure import Failure
 from errdiag._scan.protocol import POSITION, WARMING_UP
+from errdiag._scan.worker import grain_streams
 from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
+from errdiag._scan.worker.target import Target
 from errdiag._scan.worker.torch_workers import (
     confine_child_watch,
     death_behind,
@@ -30,28 +32,27 @@ Item = tuple[int, Any, BaseException | None]  # an index, and its item or its er
 class StreamReader:
     """Lane `lane` of `lanes` numbers its items as a DataLoader would interleave them."""
 
-    def __init__(
-        self,
-        session: Session,
-        dataset: Iterable[Any],
-        length: int | None,
-        lane: int = 0,
-        lanes: int = 1,
-    ) -> None:
+    def __init__(self, session: Session, target: Target, lane: int = 0, lanes: int = 1) -> None:
         self._session = session
-        self._dataset = dataset
-        self._is_loader = has_base(dataset, "torch", "DataLoader")
-        self._length = length if lanes == 1 else None
+        self._dataset, self._deliver = target.dataset, target.deliver
+        self._is_loader = target.data_style == "loader"
+        self._length = target.data_length if lanes == 1 else None
         self._first, self._stride = lane, lanes
-        self._lost_part_at: int | None = None
+        self._is_grain = target.data_style != "map" and grain_streams.read_records_in_turn()
+        self._hint: str | None = None
         self.exhausted = False
         self.death: str | None = None  # why the rest of the stream cannot be had
+        self.caveats: list[str] = []
+        if self._is_grain and has_base(self._dataset, "grain"):
+            self.caveats.append(grain_streams.CAVEAT)
+        if self._is_loader and self._dataset.num_workers:
+            self.caveats.append("Warnings inside the DataLoader's workers (scan LOADER.dataset).")
 
     def read(self, end: int | None = None) -> Iterator[Item]:
         """The items below index `end`."""
         pulse, seed = self._session.pulse, self._session.job.config.scan.seed
         index, iterator = self._first, None
-        streak = _Streak()
+        streak, fate = _Streak(), StreamFate(None)
         pulse[WARMING_UP] = 1
         while end is None or index < end:
             pulse[POSITION] = index
@@ -61,11 +62,15 @@ class StreamReader:
             try:
                 if iterator is None:
                     iterator = self._start()
+                    fate = StreamFate(iterator)
                 item = next(iterator)
+                if self._deliver:
+                    item = self._deliver(item, index + 1 == self._length)
             except StopIteration:
-                self._end(index, streak.last)
+                self._end(index, fate)
                 return
             except BaseException as error:
+                fate.failed(error, index // self._stride)
                 failed = death_behind(error, iterator) if self._is_loader else error
             pulse[WARMING_UP] = 0
             yield index, item, failed
@@ -78,46 +83,39 @@ class StreamReader:
             elif streak.is_stuck_after(failed):
                 self.death = f"the stream raised {streak.length:,} times in a row without an item"
                 return
-            elif self._lost_part_at is None and self._killed_a_source(failed):
-                self._lost_part_at = index
+            elif self._is_grain and grain_streams.ended_a_process(failed):
+                self.death = f"a process of the pipeline stopped at index {index:,}"
+                self._hint = grain_streams.PROCESS_HINT
+                return
             index += self._stride
+        if fate.lost:
+            self.death = self._lost_a_generator(fate.lost.position)
 
     def _start(self) -> Iterator[Any]:
         """Starting a DataLoader's workers loads the dataset again, which is not timed."""
-        if not self._is_loader:
-            return iter(self._dataset)
-        workers = getattr(self._dataset, "num_workers", 0)
+        workers = self._is_loader and self._dataset.num_workers
         with self._session.untimed() if workers else contextlib.nullcontext():
-            iterator = iter(self._dataset)
-        confine_child_watch()
+            iterator: Iterator[Any] = iter(self._dataset)
+        if self._is_loader:
+            confine_child_watch()
         return iterator
 
-    def _end(self, index: int, last_error: BaseException | None) -> None:
-        """Straight after an error, the end means death, unless that was the last item."""
-        if last_error is None:
-            died = False
-        elif self._length is not None:
-            died = index < self._length
-        else:
-            died = _passed_through_a_generator(last_error)
-        if died:
+    def _end(self, index: int, fate: StreamFate) -> None:
+        count = index // self._stride
+        death = fate.ended(count, self._length)
+        if death is None or (not fate.lost and grain_streams.was_stepped_over(death.error)):
+            self.exhausted = True
+        elif death.position == count - 1:
             self.death = f"the stream ended at index {index - self._stride:,}, with that failure"
-        elif self._length is not None and index >= self._length:
-            self._lost_part_at = None
-        self.exhausted = not died and self._lost_part_at is None
+        else:
+            self.death = self._lost_a_generator(death.position)
 
-    def _killed_a_source(self, error: BaseException) -> bool:
-        """A chain of generators, or a DataLoader with several workers, goes on without it."""
-        if has_base(getattr(self._dataset, "dataset", None), "torch", "IterableDataset"):
-            return ", in __iter__\n" in message_of(error)
-        entry = error.__traceback__ and error.__traceback__.tb_next
-        return entry is not None and bool(entry.tb_frame.f_code.co_flags & inspect.CO_GENERATOR)
+    def _lost_a_generator(self, position: int) -> str:
+        index = position * self._stride + self._first
+        return f"a generator inside the stream died at index {index:,}"
 
     def ending(self) -> Failure | None:
-        message = self.death
-        if message is None and self._lost_part_at is not None:
-            message = f"a generator inside the stream died at index {self._lost_part_at:,}"
-        return Failure("stream-ended", message) if message else None
+        return Failure("stream-ended", self.death, hint=self._hint) if self.death else None
 
 
 class _Streak:
@@ -139,13 +137,3 @@ class _Streak:
         is_slow = time.monotonic() - self._since > _STUCK_SLOWLY_SECONDS
         limit = _STUCK_SLOWLY_REPEATS if is_slow else _STUCK_REPEATS
         return self._repeats >= limit or self.length >= _MOST_IN_A_ROW
-
-
-def _passed_through_a_generator(error: BaseException) -> bool:
-    entry = error.__traceback__
-    reader = entry.tb_frame if entry else None
-    return any(
-        frame.f_code.co_flags & inspect.CO_GENERATOR
-        for frame in live_frames(error)
-        if frame is not reader
-    )

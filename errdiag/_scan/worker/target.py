@@ -12,10 +12,13 @@ from typing import Any
 
 from errdiag._failure import Location
 from errdiag._scan.job import Job, Style, TargetInfo, split_target
+from errdiag._scan.worker.batch_fetch import OneAtATime, fetches_only_batches
+from errdiag._scan.worker.candidates import holds_code, holds_datasets
 from errdiag._scan.worker.classes import has_base
-from errdiag._scan.worker.discovery import find_dataset, holds_datasets, look_up
+from errdiag._scan.worker.discovery import find_dataset, look_up
 from errdiag._scan.worker.importing import import_user_code
 from errdiag._scan.worker.ownership import note_shared
+from errdiag._scan.worker.prepared import Delivery, delivery_of, inner_loader
 from errdiag.errors import ConfigError
 
 Check = tuple[str, Callable[[Any], object]]
@@ -30,6 +33,7 @@ class Target:
     data_length: int | None
     step: Callable[..., Any] | None = None
     init: Callable[..., Any] | None = None
+    deliver: Delivery | None = None  # if `dataset` was inside a prepared loader
 
     @property
     def step_at(self) -> Location | None:
@@ -54,27 +58,33 @@ def load_target(job: Job) -> Target:
         if step is not None and name == (settings.step or "train_step"):
             name = None
     name, dataset = find_dataset(module, place, name, settings.args)
+    dataset, deliver = inner_loader(dataset), delivery_of(dataset)
     style, length = _style_and_length(dataset, f"{place}:{name}")
     note_shared(dataset, module)
-    if style == "map" and _fetches_only_batches(dataset):
-        dataset = _OneAtATime(dataset)
+    if style == "map" and fetches_only_batches(dataset):
+        dataset = OneAtATime(dataset)
     steps = length
     if step and length is not None and settings.batch_size:
         steps = -(-length // settings.batch_size)
     has_torch = sys.modules.get("torch") is not None
     over_stream = style == "loader" and has_base(dataset.dataset, "torch", "IterableDataset")
+    if style == "loader":
+        has_sample_indices = not over_stream and getattr(dataset, "in_order", True)
+    else:  # a stream that feeds steps as it is yields batches, of samples that are not known
+        has_sample_indices = step is not None and (style == "map" or bool(settings.batch_size))
     info = TargetInfo(
         name=f"{place}:{name}",
         style="steps" if step else style,
         length=steps,
         source_digest=_digest(module),
         can_split=style == "stream" and has_torch and not has_base(dataset, "grain"),
-        has_sample_indices=style == "loader" and not over_stream and not step,
+        has_sample_indices=has_sample_indices,
+        sample_count=_length(dataset.dataset) if style == "loader" else length,
         steps_read_a_stream=step is not None and style != "map",
         # Each worker ends with a short batch of its own, or drops one.
         length_slack=max(dataset.num_workers - 1, 0) if over_stream else 0,
     )
-    return Target(info, module, dataset, style, length, step, init)
+    return Target(info, module, dataset, style, length, step, init, deliver)
 
 
 def load_checks(job: Job) -> list[Check]:
@@ -110,6 +120,11 @@ def _style_and_length(dataset: Any, name: str) -> tuple[Style, int | None]:
             f"{name} is a mapping with the keys {', '.join(keys) or '(none)'}, not a dataset",
             hint=f"Name one of its entries, as in {name}.{keys[0] if keys else 'train'}.",
         )
+    if holds_code(dataset):
+        raise ConfigError(
+            f"{name} is a {cls.__name__} of {len(dataset)} functions, not of samples",
+            hint="Name the dataset, as in file.py:NAME.",
+        )
     if holds_datasets(dataset):
         raise ConfigError(
             f"{name} is a {cls.__name__} of {len(dataset)} datasets or arrays, not of samples",
@@ -135,22 +150,6 @@ def _style_and_length(dataset: Any, name: str) -> tuple[Style, int | None]:
         f"{name} is {'None' if dataset is None else f'of type {cls.__name__}'}, not a dataset",
         hint="A dataset has __len__ and __getitem__, or __iter__.",
     )
-
-
-def _fetches_only_batches(dataset: Any) -> bool:
-    """A DataLoader prefers `__getitems__`, so a dataset may lack its own `__getitem__`."""
-    inherited = getattr(type(dataset).__getitem__, "__qualname__", "") == "Dataset.__getitem__"
-    module = getattr(type(dataset).__getitem__, "__module__", "")
-    return inherited and module.startswith("torch.") and hasattr(dataset, "__getitems__")
-
-
-class _OneAtATime:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __getitem__(self, index: int) -> Any:
-        batch = self._dataset.__getitems__([index])
-        return batch[0] if isinstance(batch, list) and len(batch) == 1 else batch
 
 
 def _length(dataset: Any) -> int | None:

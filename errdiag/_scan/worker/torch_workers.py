@@ -7,7 +7,7 @@ import signal
 import sys
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -56,13 +56,16 @@ def become_worker(dataset: Any, number: int, workers: int, seed: int) -> WorkerI
 
 
 class SamplerSpy:
-    """Stands in for a DataLoader's sampler, to learn which samples each batch is made of."""
+    """Stands in for a DataLoader's sampler, to learn which samples each batch is made of.
 
-    def __init__(self, loader: Any) -> None:
+    `on_drawn` gets a batch's number and its samples, before any of them is fetched.
+    """
+
+    def __init__(self, loader: Any, on_drawn: Callable[[int, list[int]], None]) -> None:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._sampler = getattr(loader, name)
-        self._pending: deque[Any] = deque(maxlen=_MOST_PENDING)
-        self._in_order = getattr(loader, "in_order", True)
+        self._pending: deque[list[int]] = deque(maxlen=_MOST_PENDING)
+        self._on_drawn = on_drawn
         object.__setattr__(loader, name, self)  # the loader refuses a plain assignment
 
     def __getattr__(self, name: str) -> Any:
@@ -72,9 +75,10 @@ class SamplerSpy:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        for indices in self._sampler:
-            self._pending.append(indices)
-            yield indices
+        for number, drawn in enumerate(self._sampler):
+            self._pending.append(_as_indices(drawn))
+            self._on_drawn(number, self._pending[-1])
+            yield drawn
 
     def take_all(self) -> list[int]:
         """Those of every batch that the loader's workers have been asked for."""
@@ -82,14 +86,15 @@ class SamplerSpy:
 
     def take(self) -> list[int]:
         """The dataset indices of the oldest batch not yet taken."""
-        if not self._pending or not self._in_order:
-            return []
-        drawn = self._pending.popleft()
-        try:
-            indices = [int(i) for i in drawn] if hasattr(drawn, "__len__") else [int(drawn)]
-        except (TypeError, ValueError):  # a sampler may yield keys of any kind
-            return []
-        return [index for index in indices if index >= 0]
+        return self._pending.popleft() if self._pending else []
+
+
+def _as_indices(drawn: Any) -> list[int]:
+    try:
+        indices = [int(i) for i in drawn] if hasattr(drawn, "__len__") else [int(drawn)]
+    except (TypeError, ValueError):  # a sampler may yield keys of any kind
+        return []
+    return [index for index in indices if index >= 0]
 
 
 def confine_child_watch() -> None:
