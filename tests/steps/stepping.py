@@ -35,13 +35,19 @@ class Scanned:
 
     @property
     def failures(self):
-        return {
-            at: outcome.failures for at, outcome in enumerate(self.outcomes) if outcome.failures
-        }
+        return self._by_step(lambda failure: failure.rule != "python-warning")
+
+    @property
+    def warnings(self):
+        return self._by_step(lambda failure: failure.rule == "python-warning")
+
+    def _by_step(self, wanted):
+        found = (list(filter(wanted, outcome.failures)) for outcome in self.outcomes)
+        return {at: failures for at, failures in enumerate(found) if failures}
 
     @property
     def losses(self):
-        return [outcome.loss for outcome in self.outcomes if not outcome.failures]
+        return [one.loss for at, one in enumerate(self.outcomes) if at not in self.failures]
 
     def only_failure(self, at=1):
         assert list(self.failures) == [at], self.failures

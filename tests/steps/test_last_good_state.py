@@ -18,7 +18,7 @@ from flax.training.train_state import TrainState
 from steps.jax_training import training
 from steps.stepping import batches, scan
 
-from errdiag._scan.steps import timeline
+from errdiag._scan.steps import large_arrays, timeline
 from errdiag._scan.steps.objects import Walk, leaves_of
 from errdiag._scan.steps.snapshot import Snapshot
 
@@ -193,7 +193,7 @@ def test_no_second_copy_stays_on_the_device():
 
 
 def test_a_large_array_beside_the_step_is_left_alone_and_named(monkeypatch):
-    monkeypatch.setattr(timeline, "_LARGEST_SHARED_ARRAY", 100)
+    monkeypatch.setattr(large_arrays, "LARGEST_COPIED", 100)
     table = np.ones(100)
     caveats = scan(lambda batch: table[batch["ids"]].sum(), None, batches()).caveats
     assert caveats[-1].startswith("Changes to table (800 B)")
@@ -234,7 +234,6 @@ def test_a_snapshot_restores_in_place_what_others_may_refer_to():
 def test_paths_read_as_the_user_would_write_them():
     state = {"torch": torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))}
     state["nnx"] = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
-    state["log"] = [float("nan")] * 1000
     assert [leaf.path for leaf in leaves_of(state)] == ["torch.0.weight", "nnx.kernel"]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +40,8 @@ def kind_of(value: object) -> Kind | None:
 
 
 def _kind_of_class(value: object) -> Kind | None:
+    if type(value) in weakref.ProxyTypes:  # it answers for another object, which may be gone
+        return None
     if isinstance(value, np.ndarray | np.generic):
         return "numpy"
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
@@ -59,7 +62,7 @@ def is_inexact(value: Any) -> bool:
     kind = kind_of(value)
     if kind == "torch":
         return bool(value.is_floating_point() or value.is_complex())
-    return _is_inexact_dtype(value.dtype) if kind else isinstance(value, float | complex)
+    return _is_inexact_dtype(value.dtype) if kind else issubclass(type(value), float | complex)
 
 
 def size_of(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,11 @@ class Findings:
             kind="no line",
             context=_damage(spoiled, loss),
         )
+
+    def out_of_reach(self, spoiled: Sequence[Spoiled], loss: float | None) -> Failure:
+        reason = "this step or an earlier one spoiled state that errdiag cannot reach"
+        hint = "Name the model and its optimizer in the step, or return them from init_state()."
+        return dataclasses.replace(self.unlocated(spoiled, loss, reason), hint=hint)
 
     def _index_fault(
         self, origin: Origin, effect: str, context: dict[str, Any], phase: str | None = "forward"

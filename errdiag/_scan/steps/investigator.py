@@ -14,9 +14,9 @@ from errdiag._failure import Failure
 from errdiag._scan.steps.compile_clock import seconds_compiling
 from errdiag._scan.steps.contract import Watchdog
 from errdiag._scan.steps.findings import Findings
-from errdiag._scan.steps.judge import Judge, Spoiled
+from errdiag._scan.steps.judge import Judge, Spoiled, by_key
 from errdiag._scan.steps.numpy_events import NumPyEvents
-from errdiag._scan.steps.provenance import ReplayStopped
+from errdiag._scan.steps.provenance import Origin, ReplayStopped
 from errdiag._scan.steps.replay import Replay, ReplayTimedOut, Run
 from errdiag._scan.steps.results import is_named_loss
 from errdiag._scan.steps.sites import Site
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 MOST_CLEARINGS = 16
 _SECONDS_FOR_KNOWN_VALUES = 10.0
 _SECONDS_FOR_NEW_VALUES = 120.0
+_SECONDS_UNTRACED = 120.0
 _MOST_TIMEOUTS = 2  # the second replay is faster, as its operations are already compiled
 _CUT_SHORT = "the replay was cut short"
 
@@ -38,6 +39,7 @@ class Investigator:
         self, timeline: Timeline, run: Run, events: NumPyEvents, config: Config, watchdog: Watchdog
     ) -> None:
         self.caveats: dict[str, str] = {}
+        self.has_lost_the_state = False  # in the last step that failed with a non-finite value
         self._timeline, self._run, self._events, self._watchdog = timeline, run, events, watchdog
         self._seconds = config.scan.replay_timeout
         self._findings = Findings(config.error_handling.exception_location_traceback_depth)
@@ -48,19 +50,63 @@ class Investigator:
 
     def non_finite(self, spoiled: list[Spoiled], loss: float | None, judge: Judge) -> list[Failure]:
         """No failure if all that is new proves to be deliberate."""
+        failure, origin = self._explain(spoiled, loss, judge)
+        if failure is None:
+            return []
+        self.has_lost_the_state = self._is_beyond_repair(failure, origin, judge)
+        if self.has_lost_the_state and origin and origin.is_given:  # the replay began spoiled
+            return [self._findings.out_of_reach(spoiled, loss)]
+        return [failure]
+
+    def in_large_arrays(self, spoiled: list[Spoiled], loss: float | None) -> Failure:
+        if origin := self._events.first(unusual=True):
+            return self._findings.located(origin, spoiled[0], spoiled, loss)
+        reason = "it had been taken for data, so it was neither copied nor checked in every step"
+        return self._findings.unlocated(spoiled, loss, reason)
+
+    def _explain(
+        self, spoiled: list[Spoiled], loss: float | None, judge: Judge
+    ) -> tuple[Failure | None, Origin | None]:
         try:
             with self._replaying(self._findings.unlocated(spoiled, loss, _CUT_SHORT)) as replay:
                 origins = replay.origins([one.key for one in spoiled])
         except ReplayStopped as stop:
-            return [self._findings.unlocated(spoiled, loss, str(stop))]
+            return self._findings.unlocated(spoiled, loss, str(stop)), None
         excused = [o for o in spoiled if o.key in origins and judge.excuse(o, origins[o.key])]
         spoiled = [one for one in spoiled if one not in excused]
         # One term of the loss shows a fault of the forward pass as well as the whole does.
         for one in sorted(spoiled, key=lambda one: not _is_loss_or_term(one)):
-            if one.key in origins:
-                return [self._findings.located(origins[one.key], one, spoiled, loss)]
+            if origin := origins.get(one.key):
+                return self._findings.located(origin, one, spoiled, loss), origin
         reason = "no operation that the replay can see made it"
-        return [self._findings.unlocated(spoiled, loss, reason)] if spoiled else []
+        return self._findings.unlocated(spoiled, loss, reason) if spoiled else None, None
+
+    def _is_beyond_repair(self, failure: Failure, origin: Origin | None, judge: Judge) -> bool:
+        """Whether a non-finite value outlives the rollback, and would fail every later step.
+
+        A batch that has passed tells. If it fails by an operation of its own, the state is whole
+        and has merely diverged.
+        """
+        timeline = self._timeline
+        with self._guarded(failure), timeline.with_a_good_batch() as has_one:
+            leaves = timeline.leaves()
+            if judge.spoiled(by_key(None, (), leaves)):
+                return True
+            if not has_one:
+                return not leaves or bool(origin and origin.source == "constant" and origin.is_nan)
+            try:
+                spoiled = judge.spoiled(self._run(timeline.rewind()))
+            except Exception:
+                return False
+        if not spoiled:
+            return False
+        try:
+            with self._replaying(failure) as replay, timeline.with_a_good_batch():
+                origins = replay.origins([one.key for one in spoiled])
+        except ReplayStopped:
+            return True
+        kept = (one for one in origins.values() if one.is_given and one.is_nan)
+        return not origins or any(kept) or any(one.given_at for one in origins.values())
 
     def with_origin(self, failure: Failure, error_type: type[BaseException]) -> Failure:
         """For a step that raised on seeing a non-finite value."""
@@ -110,15 +156,22 @@ class Investigator:
             raise ReplayStopped("the replay is turned off (--replay-timeout 0)")
         if len(self._timeouts) >= _MOST_TIMEOUTS:
             raise ReplayStopped(f"for earlier steps, {self._timeouts[-1]}")
-        surroundings = self._timeline.surroundings()
-        limit = self._seconds + 2 * self._timeline.backlog_seconds
-        with self._watchdog.investigating(known, limit):
+        with self._guarded(known):
             try:
                 yield Replay(self._timeline, self._run, self._events, self._seconds)
                 self._timeouts.clear()
             except ReplayTimedOut as timeout:
                 self._timeouts.append(str(timeout))
                 raise
+
+    @contextlib.contextmanager
+    def _guarded(self, known: Failure) -> Iterator[None]:
+        """For running steps again, which must leave no trace and cost no finding."""
+        surroundings = self._timeline.surroundings()
+        limit = (self._seconds or _SECONDS_UNTRACED) + 2 * self._timeline.backlog_seconds
+        with self._watchdog.investigating(known, limit):
+            try:
+                yield
             finally:
                 surroundings.restore()
 

@@ -49,6 +49,9 @@ class Judge:
         self._counts: dict[Key, NonFinite] = {}
         self._scales: dict[Key, float] = {}
         self._last_counts, self._last_scales = self._counts, self._scales
+        self.start_from(state)
+
+    def start_from(self, state: Sequence[Leaf]) -> None:
         self.spoiled(by_key(None, (), state))
         self.accept()
 
@@ -81,6 +84,9 @@ class Judge:
         self._deliberate.add(spoiled.key)
         return True
 
+    def is_exempt(self, path: str) -> bool:
+        return is_exempt(path, self._exempt)
+
     def caveats(self) -> list[str]:
         paths = sorted(path for _, path in self._deliberate)
         listed = ", ".join(paths[:5]) + ", ..." * (len(paths) > 5)
@@ -89,15 +95,27 @@ class Judge:
     def _is_new(self, key: Key, count: NonFinite) -> bool:
         if key in self._deliberate:
             count = count._replace(infinities=0)
-        is_more = count.exceeds(self._last_counts.get(key, NonFinite()))
-        return is_more and not is_exempt(key[1], self._exempt)
+        return count.exceeds(self._before(key)) and not self.is_exempt(key[1])
+
+    def _before(self, key: Key) -> NonFinite:
+        """A list that grows long turns from many results into one."""
+        if key in self._last_counts:
+            return self._last_counts[key]
+        inside = (f"{key[1]}[", f"{key[1]}.")
+        parts = [n for (_, path), n in self._last_counts.items() if path.startswith(inside)]
+        return NonFinite(*map(sum, zip(*parts, strict=True)))
 
     def _is_a_skipped_update(self, found: list[Spoiled]) -> bool:
         """Loss scaling overflows by design, and the reported norm of the gradient with it."""
-        return any(map(self._has_backed_off, self._scales)) and all(
-            one.role == "metric" and _ABOUT_GRADIENTS.search(one.path) for one in found
-        )
+        return any(map(self._has_backed_off, self._scales)) and all(map(_is_a_norm, found))
 
     def _has_backed_off(self, scale: Key) -> bool:
         before = self._last_scales.get(scale)  # GradScaler makes its scale in the first step
         return before is None or 0 < self._scales[scale] <= before * _BACKOFF
+
+
+def _is_a_norm(spoiled: Spoiled) -> bool:
+    """As a metric, or where a trainer keeps it."""
+    name = spoiled.path.rpartition(".")[2] if spoiled.role == "state" else spoiled.path
+    is_reported = spoiled.role == "metric" or (spoiled.role == "state" and "norm" in name.lower())
+    return is_reported and _ABOUT_GRADIENTS.search(name) is not None

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import re
 import traceback
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -31,7 +32,7 @@ class NumPyEvents:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Take the place of NumPy's warnings. What the user set to raise still raises."""
+        """Whatever the warning filters say. What the user set to raise still raises."""
         self._events = {}
         modes: dict[str, Any] = {k: "log" for k, mode in np.geterr().items() if mode == "warn"}
         is_ours = np.geterrcall() is None
@@ -47,6 +48,7 @@ class NumPyEvents:
 
     def write(self, notice: str) -> None:
         """Called by NumPy."""
+        warnings.warn(notice.removeprefix("Warning: ").strip(), RuntimeWarning, stacklevel=2)
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         frame = next((f for f in frames if is_user_file(f.f_code.co_filename)), None)
         if frame is None or not (event := _NOTICE.search(notice)):
@@ -58,6 +60,10 @@ class NumPyEvents:
             self._events[key] = Origin(
                 "numpy", event[2], event[1] == "invalid value", site, operands
             )
+
+
+def is_numpy_notice(message: str) -> bool:
+    return _NOTICE.match(message) is not None
 
 
 def _named_on_line(frame: FrameType) -> tuple[str, ...]:

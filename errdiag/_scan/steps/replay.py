@@ -127,7 +127,7 @@ class _Tracers:
     def __init__(
         self, timeline: Timeline, events: NumPyEvents, check_time: Callable[[], None]
     ) -> None:
-        self._ledger = OriginLedger()
+        self._ledger, self._draws = OriginLedger(), timeline.draws
         state = timeline.leaves() + timeline.gradients()
         self._inputs = Inputs(self._ledger, state, events)
         self._origins: dict[str | None, Any] = {}
@@ -149,7 +149,7 @@ class _Tracers:
     @contextlib.contextmanager
     def active(self, batch: Any, index: int | None = None) -> Iterator[None]:
         self._ledger.step = index
-        self._inputs.add_batch(leaves_of(batch, even_logs=True))
+        self._inputs.add_batch(leaves_of(batch, in_bulk=False) + self._draws.ahead())
         with contextlib.ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context())

@@ -78,7 +78,7 @@ def metrics_of(metrics: Any) -> list[Leaf]:
         metrics = float(metrics)
     return [
         Leaf(f"metrics{path}" if path.startswith("[") else path or "loss", value)
-        for path, value in leaves_of(metrics, even_logs=True)
+        for path, value in leaves_of(metrics, in_bulk=False)
     ]
 
 

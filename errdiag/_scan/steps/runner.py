@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from errdiag._classify import mentions_non_finite
 from errdiag._config import Config
+from errdiag._failure import Failure
 from errdiag._scan.import_hooks import when_imported
 from errdiag._scan.steps import raised
 from errdiag._scan.steps.arrays import kind_of, to_float
 from errdiag._scan.steps.compile_clock import seconds_compiling
 from errdiag._scan.steps.contract import StepOutcome, Watchdog
 from errdiag._scan.steps.investigator import Investigator
-from errdiag._scan.steps.judge import Judge, Key, by_key
-from errdiag._scan.steps.numpy_events import NumPyEvents
+from errdiag._scan.steps.judge import Judge, Key, Spoiled, by_key
+from errdiag._scan.steps.numpy_events import NumPyEvents, is_numpy_notice
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.results import find_loss, metrics_of, split_result, takes_a_state
 from errdiag._scan.steps.roots import definition_of
+from errdiag._scan.steps.step_warnings import StepWarnings
 from errdiag._scan.steps.timeline import Timeline
 from errdiag.errors import ConfigError
 
@@ -44,12 +49,18 @@ class StepRunner:
         self._caveats: dict[str, str] = {}
         self._recompiles = Recompiles()
         self._events = NumPyEvents()
+        self._warnings = StepWarnings(self._depth)
         self._watch: JaxWatch | None = None
         self._step_under_way: contextlib.ExitStack | None = None
         when_imported("jax", self._start_watching)
         state = init() if init and self._has_state else None
         self._timeline = Timeline(step, state, vars(module).get("dataset"), self._advance)
         self._judge = Judge(config.scan.exempt.get("non-finite", []), self._timeline.leaves())
+        self._loose_nans = {
+            leaf.path.partition("[")[0]
+            for leaf in self._timeline.loose
+            if np.isnan(leaf.value).any()
+        }
         self._investigator = Investigator(
             self._timeline, self._rerun, self._events, config, watchdog
         )
@@ -60,41 +71,90 @@ class StepRunner:
 
     def run(self, index: int, batch: object) -> StepOutcome:
         """The state of a failed step is left for a debugger to see, until the next one starts."""
-        with self._untimed():
-            self._timeline.begin(index, batch)
         outcome = StepOutcome()
-        results = self._attempt(batch, outcome)
-        if results is None:
-            return outcome
-        spoiled = self._judge.spoiled(results)
-        del results  # a replay needs the device's memory
-        errors = (
-            self._investigator.non_finite(spoiled, outcome.loss, self._judge) if spoiled else []
-        )
-        if not errors and self._watch:
-            errors = self._investigator.indices(self._watch.suspicions())
-        outcome.failures += errors
-        if not any(failure.severity != "warning" for failure in errors):
+        with self._warnings.silenced():
             with self._untimed():
-                self._timeline.accept(outcome.seconds)
-            self._judge.accept()
-            self._events.passed()
+                self._timeline.begin(index, batch)
+            errors = self._examine(batch, outcome)
+            with self._untimed():
+                self._conclude(errors, outcome)
+        issued = self._warnings.take()
+        if any(error.rule == "non-finite" for error in errors):  # which NumPy's own only repeat
+            issued = [one for one in issued if not is_numpy_notice(one.message)]
+        outcome.failures += errors + issued
         return outcome
 
     def caveats(self) -> list[str]:
         return [
             *self._caveats.values(),
             *self._investigator.caveats.values(),
-            *self._timeline.caveats,
+            *self._timeline.caveats(),
             *self._judge.caveats(),
         ]
+
+    def _examine(self, batch: object, outcome: StepOutcome) -> list[Failure]:
+        results = self._attempt(batch, outcome)
+        if results is None:
+            return []
+        spoiled = self._judge.spoiled(results)
+        del results  # a replay needs the device's memory
+        if not spoiled:
+            self._note_loose_nans()
+        elif errors := self._investigator.non_finite(spoiled, outcome.loss, self._judge):
+            if self._investigator.has_lost_the_state:
+                self._give_up_the_state(outcome)
+            return errors
+        return self._investigator.indices(self._watch.suspicions()) if self._watch else []
+
+    def _conclude(self, errors: list[Failure], outcome: StepOutcome) -> None:
+        """Keep the state of a step that passed."""
+        if outcome.poisoned:
+            return
+        has_failed = outcome.exception is not None or any(e.severity != "warning" for e in errors)
+        changed = self._timeline.large.changed(now=has_failed)
+        spoiled = [
+            Spoiled("state", leaf.path, count)
+            for leaf, count in changed
+            if count and not self._judge.is_exempt(leaf.path)
+        ]
+        if spoiled and not has_failed:
+            errors.append(self._investigator.in_large_arrays(spoiled, outcome.loss))
+        if spoiled or (changed and has_failed):
+            self._give_up_the_state(outcome)
+        elif not has_failed:
+            self._timeline.accept(outcome.seconds)
+            self._judge.accept()
+            self._events.passed()
+            if changed:
+                self._timeline.take_in_large_arrays()
+                self._judge.start_from(self._timeline.leaves())
+
+    def _give_up_the_state(self, outcome: StepOutcome) -> None:
+        """Only a new process can keep the steps that follow from being blamed for it."""
+        outcome.poisoned = True
+        self._caveats["lost"] = (
+            "Training on from the last good state: a failed step changed something that errdiag "
+            "could not set back, so the scan started afresh."
+        )
+
+    def _note_loose_nans(self) -> None:
+        """A log or a running total may be NaN without harm, and is no result."""
+        for path, value in self._timeline.loose:
+            has_nan = math.isnan(value) if type(value) is float else np.isnan(value).any()
+            name = path.partition("[")[0]
+            if has_nan and name not in self._loose_nans and not self._judge.is_exempt(path):
+                self._loose_nans.add(name)
+                self._caveats[f"NaN {name}"] = (
+                    f"The NaN in {path}: a variable that holds no array is taken for a log or a "
+                    "counter. If the step trains it, return it from init_state()."
+                )
 
     def _attempt(self, batch: object, outcome: StepOutcome) -> dict[Key, object] | None:
         """The step's results, or None if it raised."""
         started, compiling = time.perf_counter(), seconds_compiling()
         results = None
         try:
-            with self._observing():
+            with self._observing(), self._warnings.collecting():
                 returned = call_step(self._step, *self._arguments(self._timeline.state, batch))
         except KeyboardInterrupt:
             raise

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import random
 import sys
+import threading
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Mapping, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -15,66 +18,83 @@ import numpy as np
 from errdiag._scan.steps import objects
 from errdiag._scan.steps.arrays import is_reference, kind_of
 
+_BYTES_PER_RECORD = 100
+_RESOURCES = (io.IOBase, threading.Thread, type(threading.Lock()), type(threading.RLock()))
+
 
 class Snapshot:
     """`left_out` has the ids of objects to keep as they are, without a look inside."""
 
     def __init__(self, values: Sequence[Any], left_out: Container[int] = ()) -> None:
-        self.nbytes = 0
-        self.arrays = 0
-        self._left_out = left_out
-        self._saved: dict[int, _Saved] = {}
-        self._visited: list[Any] = []  # so that no id is used twice while we copy
-        self._mentions = 0
-        self._values = [self._save(value, 0) for value in values]
-        self._saved.clear()
-        self._visited.clear()
+        copier = _Copier(values, left_out)
+        self._values = copier.save_all(values)
+        self.nbytes, self.arrays = copier.nbytes, copier.arrays
 
     def restore(self, holders: Mapping[int, Any]) -> list[Any]:
         """Put the old contents back into the objects that still exist, and rebuild the others.
 
         A dict or a list allows no weak reference, so it is looked up by its id in `holders`.
         """
-        return list(map(_Restoration(holders).of, self._values))
+        return _Restoration(holders).all_of(self._values)
 
     def copy(self) -> list[Any]:
         """The values as they were, made anew."""
-        return list(map(_Restoration(None).of, self._values))
+        return _Restoration(None).all_of(self._values)
 
-    def _save(self, value: Any, depth: int) -> Any:
-        if type(value) in objects.ATOMS or isinstance(value, np.generic):
-            return value
-        if id(value) in self._saved:
-            self._mentions += 1
-            return self._saved[id(value)]
-        if id(value) in self._left_out or depth > objects.DEEPEST:
-            return value
-        self._visited.append(value)
-        if kind := kind_of(value):
-            saved = self._saved[id(value)] = _ARRAY_SAVERS[kind](value)
-            self._mentions += 1
-            self.arrays += 1
-            self.nbytes += saved.nbytes
-            return saved
-        if is_reference(value):
-            return _Rewindable(value, lambda old: value.__setitem__(..., old), np.array(value[...]))
-        if generator := _save_generator(value):
-            return generator
-        return self._save_holder(value, depth) if objects.is_holder(value) else value
 
-    def _save_holder(self, value: Any, depth: int) -> Any:
+class _Copier:
+    def __init__(self, values: Sequence[Any], left_out: Container[int]) -> None:
+        self.nbytes = self.arrays = 0
+        self._left_out = left_out
+        self._saved: dict[int, Any] = {}
+        self._unread: list[tuple[Any, _Holder]] = []  # no recursion: a graph of layers may be long
+        self._walk = objects.Walk(left_out)
+        for value in values:
+            self._walk.visit(value, "")
+
+    def save_all(self, values: Sequence[Any]) -> list[Any]:
+        save = self._save
+        saved = list(map(save, values))
+        for value, holder in self._unread:
+            if objects.is_table(value):
+                holder.items = objects.items_of(value)
+                self.nbytes += len(holder.items) * _BYTES_PER_RECORD
+            else:
+                holder.items = [(key, save(item)) for key, item in objects.items_of(value)]
+            holder.attributes = {k: save(v) for k, v in objects.attributes_of(value).items()}
+        return saved
+
+    def _save(self, value: Any) -> Any:
+        if type(value) in objects.ATOMS or id(value) in self._left_out:
+            return value
+        if id(value) not in self._saved:
+            self._saved[id(value)] = part = self._part_for(value)
+            if type(part) is _Holder:
+                self._unread.append((value, part))
+        return self._saved[id(value)]
+
+    def _part_for(self, value: Any) -> Any:
+        """What stands for `value` in the copy: itself, if it needs no saving or allows none."""
+        if (rewindable := _save_rewindable(value)) is not None:
+            return rewindable
+        if not objects.is_holder(value):
+            if (kind := kind_of(value)) and not isinstance(value, np.generic):
+                array = _ARRAY_SAVERS[kind](value)
+                self.arrays += 1
+                self.nbytes += array.nbytes
+                return array
+            return value
+        if objects.is_table(value) and (
+            id(value) not in self._walk.tables or isinstance(value, tuple)
+        ):
+            return value
         if isinstance(value, tuple):
-            members = [self._save(member, depth + 1) for member in value]
-            has_parts = any(isinstance(member, _Saved) for member in members)
+            members = [self._save(member) for _, member in objects.items_of(value)]
+            has_parts = any(issubclass(type(member), _Saved) for member in members)
             return _Tuple(type(value), members) if has_parts else value
-        holder = self._saved[id(value)] = _Holder(value)
-        mentions = self._mentions
-        holder.items = [(k, self._save(v, depth + 1)) for k, v in objects.items_of(value)]
-        attributes = objects.attributes_of(value).items()
-        holder.attributes = {name: self._save(v, depth + 1) for name, v in attributes}
-        if self._mentions == mentions:  # no array below it, so holding it costs nothing
-            holder.original = lambda: value
-        return holder
+        if self._walk.has_array(value):
+            return _Holder(value, keep=_is_native(value))
+        return value if _is_a_service(value) else _Holder(value, keep=True)
 
 
 class RandomState:
@@ -100,9 +120,16 @@ class _Restoration:
         self.in_place = holders is not None
         self.holders = holders or {}
         self.done: dict[int, Any] = {}
+        self.unfilled: list[tuple[_Holder, Any]] = []
+
+    def all_of(self, values: list[Any]) -> list[Any]:
+        restored = list(map(self.of, values))
+        for saved, holder in self.unfilled:
+            saved.fill(holder, self)
+        return restored
 
     def of(self, saved: Any) -> Any:
-        if not isinstance(saved, _Saved):
+        if not issubclass(type(saved), _Saved):
             return saved
         if id(saved) not in self.done:
             self.done[id(saved)] = saved.restore(saved.original() if self.in_place else None, self)
@@ -138,31 +165,46 @@ class _Tuple(_Saved):
 
 
 class _Holder(_Saved):
-    def __init__(self, value: Any) -> None:
+    """To `keep` one with no array below it costs nothing. Others are rebuilt once they are gone."""
+
+    def __init__(self, value: Any, *, keep: bool) -> None:
         super().__init__(value)
+        if keep:
+            self.original = lambda: value
         self.items: list[tuple[Any, Any]] = []
         self.attributes: dict[str, Any] = {}
         self._cls: Any = type(value)
         self._id = id(value)
+        self._is_shared = keep and (objects.shape_of(value) == "library" or _is_native(value))
         self._factory = value.default_factory if isinstance(value, defaultdict) else None
         self._longest = value.maxlen if isinstance(value, deque) else None
 
     def restore(self, original: Any, restoration: _Restoration) -> Any:
+        if self._is_shared and not restoration.in_place:
+            return self.original()
         if original is None and not isinstance(self.original, weakref.ref):
             original = restoration.holders.get(self._id)
         holder = original if type(original) is self._cls else self._blank()
-        restoration.done[id(self)] = holder  # its members may refer back to it
-        self._fill_items(holder, [(key, restoration.of(item)) for key, item in self.items])
+        restoration.unfilled.append((self, holder))
+        return holder
+
+    def fill(self, holder: Any, restoration: _Restoration) -> None:
+        if base := objects.collection_base(self._cls):
+            items = [(key, restoration.of(item)) for key, item in self.items]
+            base.clear(holder)
+            if isinstance(holder, dict):
+                for key, item in items:
+                    base.__setitem__(holder, key, item)
+            else:
+                base.extend(holder, (item for _, item in items))
         attributes = {name: restoration.of(item) for name, item in self.attributes.items()}
         for name, slot in objects.slots_of(self._cls).items():
             if name in attributes:
                 slot.__set__(holder, attributes.pop(name))
-        if self._cls.__dictoffset__:
-            namespace = object.__getattribute__(holder, "__dict__")
+        if (namespace := objects.namespace_of(holder)) is not holder:
             namespace.update(attributes)
             for name in namespace.keys() - attributes.keys():
                 del namespace[name]
-        return holder
 
     def _blank(self) -> Any:
         # A class's own __new__ may want arguments; that of its built-in base wants none.
@@ -173,19 +215,6 @@ class _Holder(_Saved):
         elif isinstance(blank, deque):
             deque.__init__(blank, (), self._longest)
         return blank
-
-    @staticmethod
-    def _fill_items(holder: Any, items: list[tuple[Any, Any]]) -> None:
-        """Through the base class, since a subclass may forbid or reinterpret changes."""
-        if isinstance(holder, dict):
-            base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
-            base.clear(holder)
-            for key, item in items:
-                base.__setitem__(holder, key, item)
-        elif isinstance(holder, list | deque):
-            base = list if isinstance(holder, list) else deque
-            base.clear(holder)
-            base.extend(holder, (item for _, item in items))
 
 
 class _Rewindable(_Saved):
@@ -272,13 +301,32 @@ _ARRAY_SAVERS: dict[str, Callable[[Any], _Saved]] = {
 }
 
 
-def _save_generator(value: Any) -> _Rewindable | None:
-    if isinstance(value, np.random.Generator):
+def _is_native(value: Any) -> bool:
+    """Whether a part of it is written in C, and could not be rebuilt from its attributes."""
+    return any(
+        isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        for base in type(value).__mro__
+        if base.__module__ not in _BUILT_IN_MODULES
+    )
+
+
+def _is_a_service(value: Any) -> bool:
+    """A library's writer or progress bar has a file or a thread, which cannot be set back."""
+    return objects.shape_of(value) == "library" and any(
+        issubclass(type(member), _RESOURCES) for member in objects.attributes_of(value).values()
+    )
+
+
+def _save_rewindable(value: Any) -> _Rewindable | None:
+    cls = type(value)
+    if is_reference(value):
+        return _Rewindable(value, lambda old: value.__setitem__(..., old), np.array(value[...]))
+    if issubclass(cls, np.random.Generator):
         bits = value.bit_generator
         return _Rewindable(value, lambda state: setattr(bits, "state", state), bits.state)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return _Rewindable(value, value.setstate, value.getstate())
     torch = sys.modules.get("torch")
-    if isinstance(value, np.random.RandomState) or (torch and isinstance(value, torch.Generator)):
+    if issubclass(cls, np.random.RandomState) or (torch and cls is torch.Generator):
         return _Rewindable(value, value.set_state, value.get_state())
     return None

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from errdiag._scan.steps.arrays import kind_of, surely_finite
-from errdiag._scan.steps.objects import Leaf, Walk, leaves_of
+from errdiag._scan.steps.draws import Draws
+from errdiag._scan.steps.large_arrays import LargeArrays
+from errdiag._scan.steps.objects import Leaf, Walk, leaves_of, shape_of
 from errdiag._scan.steps.roots import Root, find_roots
 from errdiag._scan.steps.snapshot import RandomState, Snapshot
-from errdiag._text import byte_size
 
 Advance = Callable[[Any, Any], Any]  # from a state and a batch to the next state
 
@@ -22,25 +22,27 @@ _BYTES_PER_ARRAY = 1 << 14
 _STEP_TIME_PER_COPY_TIME = 75
 _KEPT_BATCH_BYTES = 256 << 20
 _LONGEST_ACCUMULATION = 64  # steps
-_LARGEST_SHARED_ARRAY = 64 << 20
 
 
 class Surroundings:
-    """The random generators, and the variables that hold no array, such as counters.
+    """The random generators, the iterators, and the variables with no array, such as counters.
 
     A step that is run again sees them as they were. They are not rolled back after a failure:
     the dataset may share them, and a count of steps should go on.
     """
 
-    def __init__(self, roots: list[Root], left_out: set[int]) -> None:
+    def __init__(self, roots: list[Root], left_out: set[int], draws: Draws) -> None:
         self._roots = roots
         self._values = Snapshot([root.get() for root in roots], left_out)
         self._random = RandomState()
+        self.positions = draws.positions()
+        self.nbytes = self._values.nbytes
 
     def restore(self) -> None:
         for root, value in zip(self._roots, self._values.restore({}), strict=True):
             root.set(value)
         self._random.restore()
+        Draws.seek(self.positions)
 
 
 @dataclass
@@ -55,11 +57,15 @@ class Timeline:
 
     def __init__(self, step: Any, state: Any, dataset: Any, advance: Advance) -> None:
         self.state = state
-        self.caveats: list[str] = []
+        self.loose: list[Leaf] = []  # the numbers in the variables that hold no array
+        self._caveats: dict[str, None] = {}
         self._advance = advance
-        self._roots = find_roots(step, state)
+        # A weight is named after the first variable that leads to it: a model before its trainer.
+        roots = find_roots(step, state, dataset)
+        self._roots = sorted(roots, key=lambda root: shape_of(root.get()) == "library")
         self._plain_roots = self._roots
-        self._left_out = {id(dataset)}
+        self._dataset = id(dataset)
+        self._left_out = {self._dataset}
         self._copy: Snapshot | None = None
         self._copy_seconds = 0.0
         self._since: list[_Step] = []
@@ -67,7 +73,16 @@ class Timeline:
         self.backlog_seconds = 0.0  # what it takes to get from the copy to the last good state
         self._current: _Step | None = None  # the step under way, or the one that failed
         self._was_rewound = False
-        self._leave_out_large_arrays()
+        self._last_good: _Step | None = None
+        walk = self._walk()
+        of_the_state = {id(leaf.value) for leaf in leaves_of(state)}
+        beside = (leaf for leaf in walk.leaves if id(leaf.value) not in of_the_state)
+        self.large = LargeArrays(beside, {root.path for root in self._roots})
+        self._left_out |= self.large.ids
+        self.draws = Draws(self._roots, walk.holders.values(), self._left_out)
+
+    def caveats(self) -> list[str]:
+        return [*self._caveats, *self.large.caveats()]
 
     def leaves(self) -> list[Leaf]:
         """The numbers of the state, and of each variable that holds an array."""
@@ -77,16 +92,18 @@ class Timeline:
         return [root.get() for root in self._roots]
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self._plain_roots, self._left_out)
+        return Surroundings(self._plain_roots, self._left_out, self.draws)
 
     def begin(self, index: int, batch: Any) -> None:
         """Roll back if the last step failed."""
+        self.draws.record()
         if self._current is not None:
             going_on = [root for root in self._plain_roots if not _may_be_trained(root.get())]
-            now = Surroundings(going_on, self._left_out)
+            now = Surroundings(going_on, self._left_out, self.draws)
             self.rewind()
             self._drop_spoiled_gradients()
             now.restore()
+            self.draws.record()
         elif self._is_copy_due():
             self._take_copy()
         self._current = _Step(index, Snapshot([batch]), self.surroundings())
@@ -103,9 +120,26 @@ class Timeline:
                 self._note_unrepeatable(error)
                 return
         self._since.append(self._current)
-        self._backlog_bytes += self._current.batch.nbytes + _BYTES_PER_ARRAY
+        self._backlog_bytes += self._current.batch.nbytes + self._current.surroundings.nbytes
+        self._backlog_bytes += _BYTES_PER_ARRAY
         self.backlog_seconds += seconds
-        self._current = None
+        self._last_good, self._current = self._current, None
+
+    def take_in_large_arrays(self) -> None:
+        """After a step that passed: those that have changed are copied and checked from here on."""
+        self._left_out = {self._dataset, *self.large.ids}
+        self._copy = None
+
+    @contextlib.contextmanager
+    def with_a_good_batch(self) -> Iterator[bool]:
+        """Put the last step that passed, if there is one, in the place of the one that failed."""
+        self.rewind()
+        self._drop_spoiled_gradients()
+        failed, self._current = self._current, self._last_good or self._current
+        try:
+            yield self._last_good is not None
+        finally:
+            self._current = failed
 
     def rewind(self) -> Any:
         """Go back to just before the current step, and return its batch."""
@@ -128,6 +162,11 @@ class Timeline:
         """Go back to the copy. The result yields each index and batch since, the current too."""
         assert self._copy is not None and self._current is not None
         self._was_rewound = True
+        for name in self.draws.unrecorded:
+            self._caveats[
+                f"The items that steps drew from {name} when they were run again: it is an "
+                "iterator that errdiag cannot set back."
+            ] = None
         holders = self._walk().holders
         self.state, *values = self._copy.restore(holders)
         for root, value in zip(self._roots, values, strict=True):
@@ -155,13 +194,16 @@ class Timeline:
     def _walk(self) -> Walk:
         walk = Walk(self._left_out)
         walk.visit(self.state, "state")
-        self._plain_roots = []
+        self._plain_roots, self.loose = [], []
         for root in self._roots:
-            start, mentions = len(walk.leaves), walk.mentions
-            walk.visit(root.get(), root.name)
-            if walk.mentions == mentions:
+            start = len(walk.leaves)
+            walk.visit(value := root.get(), root.path)
+            if not walk.has_array(value):
                 self._plain_roots.append(root)
+                self.loose += walk.leaves[start:]
                 del walk.leaves[start:]
+        for path in walk.partly_read:
+            self._caveats[f"The older entries of {path}, a long list of single numbers."] = None
         return walk
 
     def _is_copy_due(self) -> bool:
@@ -171,7 +213,7 @@ class Timeline:
         due = (
             weight < COPY_EVERY_STEP_BELOW
             or self.backlog_seconds > _STEP_TIME_PER_COPY_TIME * self._copy_seconds
-            or self._backlog_bytes > max(weight, _KEPT_BATCH_BYTES)
+            or self._backlog_bytes + self.draws.nbytes > max(weight, _KEPT_BATCH_BYTES)
         )
         # A NaN that waits in an accumulating gradient can only be traced from before it was made.
         return due and (len(self._since) >= _LONGEST_ACCUMULATION or not self._spoiled_gradients())
@@ -185,31 +227,14 @@ class Timeline:
 
     def _forget_backlog(self) -> None:
         self._since, self._backlog_bytes, self.backlog_seconds = [], 0, 0.0
+        if self._last_good:
+            self.draws.forget_before(self._last_good.surroundings.positions)
 
     def _note_unrepeatable(self, error: Exception) -> None:
-        caveat = (
+        self._caveats[
             f"Every step from its exact state: a step that had passed raised "
             f"{type(error).__name__} when it was run again, so the scan went on from an older one."
-        )
-        if caveat not in self.caveats:
-            self.caveats.append(caveat)
-
-    def _leave_out_large_arrays(self) -> None:
-        """A large NumPy array or plain tensor beside the step is taken for data that it reads."""
-        walk = Walk(self._left_out)
-        walk.visit(self.state, "state")
-        start = len(walk.leaves)
-        for root in self._roots:
-            walk.visit(root.get(), root.name)
-        names = {root.name for root in self._roots}
-        for path, array in walk.leaves[start:]:
-            is_bare = path in names and kind_of(array) == "torch" and not array.requires_grad
-            if (is_bare or isinstance(array, np.ndarray)) and array.nbytes > _LARGEST_SHARED_ARRAY:
-                self._left_out.add(id(array))
-                self.caveats.append(
-                    f"Changes to {path} ({byte_size(array.nbytes)}), which was taken for data. "
-                    "If the step trains it, return it from init_state()."
-                )
+        ] = None
 
 
 def _may_be_trained(value: Any) -> bool:
