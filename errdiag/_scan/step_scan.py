@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 
 from errdiag._failure import Failure
 from errdiag._monitor import Monitor
@@ -10,6 +11,7 @@ from errdiag._ranges import IndexSet
 from errdiag._scan.protocol import Drawn, Loaded, ReadOrder, Refused, Results, StepRecord
 from errdiag._scan.state import ScanState
 from errdiag._scan.steps.history import StepHistory
+from errdiag._scan.steps.late_errors import is_late, place_late_error
 from errdiag._scan.stream_scan import note_a_dead_stream
 from errdiag._scan.supervision.pool import Death, Pool, Worker
 
@@ -22,6 +24,7 @@ class StepScan:
         self._caveats: dict[str, None] = {}
         self._drawn: dict[int, list[int]] = {}  # the samples of the steps that are to come
         self._next = 0
+        self._began = (0, time.monotonic())  # the worker's first step, and when it got it
         self._failures_in_a_row = 0
         self._restarts: list[int] = []
         self._is_finished = False
@@ -36,9 +39,12 @@ class StepScan:
                 match event:
                     case Loaded():
                         worker.give(ReadOrder(state.asked, start=self._next))
+                        self._began = (self._next, time.monotonic())
                     case Drawn():
                         self._drawn[event.index] = event.samples
                     case Results():
+                        if event.poisoned and any(map(is_late, event.tally.groups)):
+                            self._place_late_error(worker, event, monitor)
                         self._on_results(worker, event)
                     case Death():
                         self._on_death(event)
@@ -55,6 +61,14 @@ class StepScan:
                 f"The worker was lost at step {steps}, and the training state with it; the steps "
                 "after that went on from the initial state."
             )
+
+    def _place_late_error(self, worker: Worker, results: Results, monitor: Monitor) -> None:
+        """The steps before it are run too if that is quick, as the error may need their state."""
+        state, (first, began) = self._state, self._began
+        is_quick = time.monotonic() - began < self._pool.job.config.scan.replay_timeout
+        assert results.step is not None
+        order = ReadOrder(state.asked, start=first if is_quick else results.step.index)
+        place_late_error(self._pool, worker, results, order, lambda: state.tick(monitor))
 
     def _on_results(self, worker: Worker, results: Results) -> None:
         state = self._state

@@ -157,10 +157,12 @@ def test_no_copy_of_the_state_stays_on_the_device(errdiag, source, in_use):
     assert max(in_use) < in_use[-7] + 100_000, in_use  # a weight is eight times that
 
 
+@pytest.mark.parametrize("setup", ["foreach", "compiled"])
 @pytest.mark.parametrize("key", ["ids", "label"])
-def test_a_device_side_assert(errdiag, key):
-    report = scan(errdiag, TORCH, planted(key, 50), exit=1)
-    assert "device-side assert" in only_error(report, key)["message"]
+def test_a_device_side_assert(errdiag, key, setup):
+    report = scan(errdiag, TORCH, TORCH_SETUPS[setup], planted(key, 50), exit=1)
+    finding = only_error(report, key)
+    assert "device-side assert" in finding["message"] and finding["context"]["assertion"]
     assert len(losses(report)) == 7
 
 

@@ -353,7 +353,8 @@ def test_a_jax_whose_hooks_have_changed_still_reports_and_goes_on(monkeypatch):
 
 def test_replays_that_keep_running_out_of_time_are_given_up():
     scanned = scan(*training(log_of_zero), batches(y=0)[1:2] * 4, replay_timeout=1e-9)
-    assert (len(scanned.failures), len(scanned.watchdog.investigations)) == (4, 2)
+    replays = ["cut short" in known.message for known, _ in scanned.watchdog.investigations]
+    assert (len(scanned.failures), sum(replays)) == (4, 2)
 
 
 def test_one_term_of_a_loss_that_is_not_returned_whole():
@@ -375,7 +376,8 @@ def test_a_step_is_reported_even_if_its_replay_is_cut_short(seconds, reason):
     assert failure.context["poisoned"] == ["state[0]"]
 
 
-def test_a_nan_that_does_not_come_again_is_still_reported():
-    readings = iter([1.0, np.nan, 1.0, 1.0])
-    scanned = scan(lambda batch: jnp.mean(batch["x"]) * next(readings), None, batches())
+def test_a_nan_that_does_not_come_again_is_still_reported(tmp_path):
+    (tmp_path / "readings").write_text("1\nnan\n1\n1\n1\n")
+    with open(tmp_path / "readings") as file:
+        scanned = scan(lambda batch: jnp.mean(batch["x"]) * float(next(file)), None, batches())
     assert "stayed finite" in scanned.only_failure().message

@@ -87,7 +87,7 @@ class Investigator:
         A batch that has passed tells. If it fails by an operation of its own, the state is whole
         and has merely diverged.
         """
-        timeline = self._timeline
+        timeline, events = self._timeline, self._events.afresh()
         with self._guarded(failure), timeline.with_a_good_batch() as has_one:
             leaves = timeline.leaves()
             if judge.spoiled(by_key(None, (), leaves)):
@@ -95,7 +95,9 @@ class Investigator:
             if not has_one:
                 return not leaves or bool(origin and origin.source == "constant" and origin.is_nan)
             try:
-                spoiled = judge.spoiled(self._run(timeline.rewind()))
+                batch = timeline.rewind()
+                with events.listening():
+                    spoiled = judge.spoiled(self._run(batch))
             except Exception:
                 return False
         if not spoiled:
@@ -105,8 +107,13 @@ class Investigator:
                 origins = replay.origins([one.key for one in spoiled])
         except ReplayStopped:
             return True
-        kept = (one for one in origins.values() if one.is_given and one.is_nan)
-        return not origins or any(kept) or any(one.given_at for one in origins.values())
+        if any(one.source == "numpy" for one in origins.values()):  # which the failed step gave
+            own = events.first(unusual=True)
+            return own is None or own.is_nan  # as an infinity that was left behind makes
+        return not origins or any(
+            one.given_at or (one.is_given and (one.is_nan or role == "loss"))
+            for (role, _), one in origins.items()
+        )
 
     def with_origin(self, failure: Failure, error_type: type[BaseException]) -> Failure:
         """For a step that raised on seeing a non-finite value."""

@@ -39,6 +39,12 @@ class NumPyEvents:
         with np.errstate(call=self, **modes) if is_ours else contextlib.nullcontext():
             yield
 
+    def afresh(self) -> NumPyEvents:
+        """One that knows the same harmless events, for another run."""
+        events = NumPyEvents()
+        events._harmless = self._harmless
+        return events
+
     def passed(self) -> None:
         self._harmless.update(self._events)
 

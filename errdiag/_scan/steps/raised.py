@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 
 from errdiag._capture import failure_from_exception
 from errdiag._classify import is_break_request, mentions_non_finite
 from errdiag._failure import Failure, Location
+from errdiag._scan.steps.device_faults import poisons_the_process
 from errdiag._scan.steps.replay import spoiled_variables
 from errdiag._stacks import choose_locations, is_user_file
-
-# After one of these, every later call of the device fails in the same way.
-_STICKY = re.compile(
-    r"device-side assert|illegal (?:memory access|instruction)|misaligned address"
-    r"|unspecified launch failure|uncorrectable (?:ECC|NVLink)|launch timed out"
-    r"|CUDA_ERROR_(?:ASSERT|ILLEGAL_\w+|LAUNCH_\w+|MISALIGNED_ADDRESS|ECC_UNCORRECTABLE)"
-    r"|CUBLAS_STATUS_EXECUTION_FAILED|CUDNN_STATUS_EXECUTION_FAILED",
-    re.I,
-)
 
 
 def describe_error(error: BaseException, depth: int, step: Location | None) -> Failure:
@@ -33,10 +24,6 @@ def describe_error(error: BaseException, depth: int, step: Location | None) -> F
         hint = "The run stopped because of a NaN or an infinity, and would in training too."
         return dataclasses.replace(failure, severity="error", hint=hint)
     return failure
-
-
-def poisons_the_process(failure: Failure) -> bool:
-    return _STICKY.search(failure.messages) is not None
 
 
 def _saw_a_bad_loss(error: BaseException, failure: Failure) -> bool:

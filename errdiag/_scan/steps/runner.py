@@ -20,6 +20,7 @@ from errdiag._scan.steps import raised
 from errdiag._scan.steps.arrays import kind_of, to_float
 from errdiag._scan.steps.compile_clock import seconds_compiling
 from errdiag._scan.steps.contract import StepOutcome, Watchdog
+from errdiag._scan.steps.device_faults import poisons_the_process
 from errdiag._scan.steps.investigator import Investigator
 from errdiag._scan.steps.judge import Judge, Key, Spoiled, by_key
 from errdiag._scan.steps.numpy_events import NumPyEvents, is_numpy_notice
@@ -207,7 +208,11 @@ class StepRunner:
         error = outcome.exception
         assert error is not None
         failure = raised.describe_error(error, self._depth, definition_of(self._step))
-        outcome.poisoned = raised.poisons_the_process(failure)
+        if not poisons_the_process(failure) and (pending := _wait_for({})):
+            # On a poisoned device, a library fails in words of its own.
+            error = outcome.exception = pending
+            failure = raised.describe_error(error, self._depth, definition_of(self._step))
+        outcome.poisoned = poisons_the_process(failure)
         is_for_a_nan = failure.severity == "error" or mentions_non_finite(failure)
         if is_for_a_nan and not outcome.poisoned:
             failure = self._investigator.with_origin(failure, type(error))

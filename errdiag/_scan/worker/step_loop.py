@@ -83,7 +83,7 @@ class StepLoop:
         outcome = self._runner.run(index, batch)
         pulse[IN_STEP] = 0
         for failure in outcome.failures:
-            if outcome.exception is not None and failure.exception_type is not None:
+            if outcome.exception is not None and failure.rule in ("exception", "break-request"):
                 examiner.add_exception(outcome.exception, index, failure=failure)
             else:
                 examiner.add_fault(failure, index, batch)
