@@ -1,5 +1,6 @@
 """A real Ray cluster on loopback, in a process of its own that takes orders on standard input."""
 
+import os
 import subprocess
 import sys
 
@@ -46,10 +47,11 @@ def serve():
     with private_cluster(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         from ray.cluster_utils import Cluster
 
+        os.environ["RAY_TMPDIR"] = folder  # also for the file by which `auto` finds a cluster
         node = {"num_cpus": 1, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
         cluster, added = Cluster(), []
         try:
-            cluster.add_node(**node, include_dashboard=False, temp_dir=folder)
+            cluster.add_node(**node, include_dashboard=False)
             for order in sys.stdin:
                 if order.strip() == "add":
                     added.append(cluster.add_node(**node))
