@@ -26,7 +26,7 @@ _Link = tuple[str, str, list[Location]]  # an exception's type, message and stac
 def failure_from_exception(error: BaseException, depth: int, rule: str = "exception") -> Failure:
     """Describe `error` with `depth` frames, and the cause at the far end of its chain."""
     error = _inside_group(error)
-    links = [link for member in _chain(error) for link in _links(member)]
+    links = [link for member in chain_of(error) for link in _links(member)]
     name, message, stack = links[0]
     if len(links) > 1 and links[1][:2] == (name, message):  # the same one, seen from a child
         stack = links.pop(1)[2] + stack
@@ -78,7 +78,7 @@ def format_traceback(error: BaseException) -> str:
 
 def live_frames(error: BaseException) -> Iterator[FrameType]:
     """The frames of `error` and then of its causes, each stack innermost first."""
-    for member in _chain(_inside_group(error)):
+    for member in chain_of(_inside_group(error)):
         yield from reversed([frame for frame, _ in traceback.walk_tb(member.__traceback__)])
 
 
@@ -92,7 +92,8 @@ def _inside_group(error: BaseException) -> BaseException:
     return error
 
 
-def _chain(error: BaseException) -> list[BaseException]:
+def chain_of(error: BaseException) -> list[BaseException]:
+    """`error` and its causes, outermost first."""
     chain = [error]
     while len(chain) < 50:
         last = chain[-1]

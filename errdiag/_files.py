@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from errdiag._text import byte_size, decode
 from errdiag.errors import ConfigError, RunError
 
 StrPath = str | os.PathLike[str]
+
+_END_BYTES = 1 << 14
 
 
 def read_text(path: StrPath, what: str, *, limit: int) -> str:
@@ -31,6 +33,49 @@ def read_text(path: StrPath, what: str, *, limit: int) -> str:
             hint="Check that this is the file you meant.",
         )
     return decode(bytes(data))
+
+
+def read_ends(path: StrPath) -> str:
+    """The start and the end of a file, to tell its kind by; empty if it cannot be read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = file.read(_END_BYTES)
+        file.seek(max(os.fstat(file.fileno()).st_size - _END_BYTES, len(head)))
+        return decode(head + file.read())
+    return ""
+
+
+def check_output(
+    path: StrPath, what: str, is_own_kind: Callable[[StrPath], bool], others: Iterable[StrPath] = ()
+) -> None:
+    """An output may replace only an empty file or one of its own kind, and none of `others`.
+
+    Those are the command's inputs and its other outputs. An empty file inside one is an input too.
+    """
+    check_writable(path, what)
+    if is_stream(path):
+        return
+    others, is_there = list(others), os.path.exists(path)
+    is_empty = is_there and not os.path.getsize(path)
+    folders = tuple(os.path.join(os.path.realpath(other), "") for other in others)
+    if any(is_same_file(path, other) for other in others) or (
+        is_empty and os.path.realpath(path).startswith(folders)
+    ):
+        problem = "an input or another output"
+    elif is_there and not is_empty and not is_own_kind(path):
+        problem = "a file of another kind"
+    else:
+        return
+    raise ConfigError(
+        f"writing the {what} {os.fspath(path)} would overwrite {problem}",
+        hint="Give it a file of its own. Nothing was changed.",
+    )
+
+
+def is_same_file(one: StrPath, other: StrPath) -> bool:
+    """Also through links, and before either exists."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.realpath(one) == os.path.realpath(other) or os.path.samefile(one, other)
+    return False
 
 
 def check_writable(path: StrPath, what: str) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from errdiag._config import GateConfig, override
+from errdiag._redaction import redacted
 from errdiag._report import Finding, Report
 from errdiag._text import counted, share
 from errdiag.errors import ConfigError
@@ -13,6 +16,7 @@ from errdiag.errors import ConfigError
 # These concern the whole run, even where they name the index at which they were seen.
 _WHOLE_RUN_RULES = ("stream-ended", "length-mismatch", "duplicate-samples", "break-request")
 _SCANS = ("scan", "merge")
+_SHARED_RULES = ("exception", "crash", "hang", "non-finite")
 
 
 def with_tolerances(
@@ -26,15 +30,19 @@ def with_tolerances(
 ) -> GateConfig:
     """The config file's `gate` section, with the tolerances of one call laid over it."""
     if command not in _SCANS:
-        # One file serves every command, and an allowance for images must not pass a lost shard.
-        config = dataclasses.replace(config, max_failures=None)
-    return override(
+        # One file serves every command, and what is meant for images must not pass a dead job.
+        kept = [name for name in config.ignore if name not in _SHARED_RULES]
+        config = dataclasses.replace(config, max_failures=None, ignore=kept)
+    config = override(
         config,
         max_failures=max_failures,
         fail_on=fail_on,
         ignore=[*config.ignore, *ignore],
         baseline=baseline,
     )
+    ours = ("", *_SCANS) if command in _SCANS else ("", command)
+    entries = (name.rpartition(":") for name in config.ignore)
+    return override(config, ignore=[name for scope, _, name in entries if scope in ours])
 
 
 class Gate:
@@ -52,8 +60,8 @@ class Gate:
             self._baseline = _read_baseline(config.baseline, command)
 
     def apply(self, report: Report) -> Report:
-        """Mark the findings that are tolerated, and note what a tolerance did not cover."""
-        config = self.config
+        """The report as it may be shown: redacted, with its tolerated findings marked."""
+        config, report = self.config, redacted(report)
         report.fail_on = config.fail_on
         for finding in report.findings:
             finding.tolerated = None
@@ -83,7 +91,7 @@ def _read_baseline(path: str, command: str) -> Report:
             f"the baseline {path} is the report of a failed attempt: {baseline.error.message}",
             hint="Write it again from a run that ends with exit code 0 or 1.",
         )
-    return baseline
+    return redacted(baseline)  # so that its messages compare with ours
 
 
 def _why_nothing_is_tolerated(report: Report) -> str | None:
@@ -137,11 +145,30 @@ def _worsening(new: Finding, report: Report, old: Finding, baseline: Report) -> 
         if new.count > due and not same_items:
             before, now = share(old.count, baseline.checked), share(new.count, report.checked)
             return f"grew from {before} to {now} of what was checked"
+        added_or_removed = (
+            abs(report.total - baseline.total) if report.total and baseline.total else 0
+        )
+        if others := _newly_failing(new, old, added_or_removed):
+            return f"{report.unit} {others[0]:,} did not fail there"
     # Only its message tells how many bytes or samples such a fault has cost. The messages of
     # logs hold times and process ids, and differ from run to run.
     elif report.command != "logs" and _gist(new, report) != _gist(old, baseline):
         return "with another message"
     return None
+
+
+def _newly_failing(new: Finding, old: Finding, shift: int) -> list[int]:
+    """The indices that are none of the old ones, each moved by `shift` places at most.
+
+    Past the last index that a truncated baseline lists, only the counts can be compared.
+    """
+    last = old.indices[-1] if old.indices_truncated else math.inf
+    return [
+        index
+        for index in new.indices
+        if index <= last
+        and bisect_left(old.indices, index - shift) == bisect_right(old.indices, index + shift)
+    ]
 
 
 def _gist(finding: Finding, report: Report) -> str:

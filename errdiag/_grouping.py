@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from errdiag._classify import Diagnosis, diagnose
 from errdiag._failure import Failure, Json, Location
 from errdiag._ranges import IndexSet
+from errdiag._redaction import redact, redacted
 from errdiag._report import INDEX_LIMIT, Finding
 from errdiag._rules import RULES
 
@@ -81,6 +82,7 @@ class Group:
     indices: IndexSet = field(default_factory=IndexSet)
     sample_indices: IndexSet = field(default_factory=IndexSet)  # of failing batches
     unindexed: int = 0
+    unconfirmed: IndexSet = field(default_factory=IndexSet)  # not seen to fail a second time
 
     @property
     def is_error(self) -> bool:
@@ -114,6 +116,7 @@ class Groups:
             group = self._group_for(other.example, other.first)
             group.indices.update(other.indices)
             group.sample_indices.update(other.sample_indices)
+            group.unconfirmed.update(other.unconfirmed)
             group.unindexed += other.unindexed
 
     def _group_for(self, failure: Failure, index: int) -> Group:
@@ -140,11 +143,12 @@ class Groups:
     def to_list(self) -> list[Json]:
         return [
             {
-                "example": group.example.to_dict(),
+                "example": redacted(group.example).to_dict(),
                 "first": group.first,
                 "indices": str(group.indices),
                 "sample_indices": str(group.sample_indices),
                 "unindexed": group.unindexed,
+                "unconfirmed": str(group.unconfirmed),
             }
             for group in self
         ]
@@ -159,6 +163,7 @@ class Groups:
                 IndexSet.from_text(item["indices"]),
                 IndexSet.from_text(item["sample_indices"]),
                 item["unindexed"],
+                IndexSet.from_text(item.get("unconfirmed", "")),
             )
             for item in stored
         )
@@ -200,7 +205,7 @@ def _lines(failure: Failure) -> tuple[Location | None, Location | None]:
 def _portable(location: Location | None) -> str | None:
     if location is None:
         return None
-    source = "".join((location.source or "").split())
+    source = "".join(redact(location.source or "").split())  # as it is stored
     return f"{os.path.basename(location.file)} {location.function} {source}"
 
 

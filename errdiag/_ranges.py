@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from errdiag._files import StrPath, read_text
 from errdiag.errors import ConfigError
 
 _PAGE_BITS = 11
@@ -15,7 +14,6 @@ _FULL_PAGE = (1 << _PAGE) - 1
 _ITEM = re.compile(r"(\d{1,18})(?:\.00?)?(?:-(\d{1,18}))?", re.ASCII)
 # A spreadsheet's "12,345" in quotes, or 1,000 with its tell-tale zero.
 _GROUPED_DIGITS = re.compile(r'(?=".*"|.*,0)"?([1-9]\d{0,2}(?:,\d{3})+)"?', re.ASCII)
-_LIST_LIMIT = 1 << 27
 
 
 class IndexSet:
@@ -142,11 +140,6 @@ def merge_ranges(ranges: Iterable[range]) -> list[range]:
 def parse_ranges(text: str, source: str) -> list[range]:
     """Parse indices and runs parted by commas or white space; `#` starts a comment."""
     return merge_ranges(_parse_items(text, source))
-
-
-def read_ranges(path: StrPath) -> list[range]:
-    """Parse a file of indices, such as `--bad-indices` writes."""
-    return parse_ranges(read_text(path, "index list", limit=_LIST_LIMIT), str(path))
 
 
 def _parse_items(text: str, source: str) -> Iterator[range]:

@@ -120,6 +120,13 @@ class Report:
     error: Refusal | None = None
     tool_version: str = __version__
 
+    @classmethod
+    def refused(cls, command: str, targets: list[str], why: Refusal) -> Report:
+        """The report of a job that could not be done."""
+        return cls(
+            command=command, targets=targets, complete=False, stop_reason=why.message, error=why
+        )
+
     @property
     def blocking(self) -> list[Finding]:
         """The findings that fail the gate."""

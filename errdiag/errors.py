@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import ClassVar
 
+from errdiag._redaction import redacted
+
 __all__ = [
     "AsyncFailedError",
     "BlockWiseFFNError",
@@ -32,9 +34,9 @@ class ErrdiagError(Exception):
     category: ClassVar[str] = "runtime"
 
     def __init__(self, message: str = "", *, hint: str | None = None) -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
+        self.message = redacted(message)
+        self.hint = redacted(hint)
+        super().__init__(self.message)
 
 
 class RunError(ErrdiagError, RuntimeError):

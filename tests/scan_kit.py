@@ -48,6 +48,11 @@ def found(report, severity="error"):
     return sorted(pairs, key=lambda pair: (not pair[1], pair[1], pair[0]))
 
 
+def listed(path="bad"):
+    """The indices in an index list, read as a user's own program would."""
+    return [int(line) for line in Path(path).read_text().splitlines() if line[0] != "#"]
+
+
 def only_finding(report):
     (finding,) = report.findings
     return finding

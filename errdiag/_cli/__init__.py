@@ -12,6 +12,7 @@ import typer
 from errdiag._cli.check_ckpt import check_ckpt
 from errdiag._cli.console import prepare_streams, writing_to
 from errdiag._cli.explain import explain
+from errdiag._cli.inputs import named_files
 from errdiag._cli.logs import logs
 from errdiag._cli.merge import merge
 from errdiag._cli.output import Output
@@ -88,9 +89,13 @@ def _refuse(error: Exception, arguments: list[str]) -> int:
         hint = f"See {' '.join(filter(None, ('errdiag', command, '--help')))}."
         error = ConfigError(error.format_message(), hint=hint)
     output = Output()
-    formats, reports = (_values_of(flag, arguments) for flag in ("--format", "--report"))
+    formats, reports, configs = (
+        _values_of(flag, arguments) for flag in ("--format", "--report", "--config")
+    )
+    words = [word for word in arguments if word.removeprefix("--report=") not in reports]
+    others = named_files(words, configs[-1] if configs else None)
     with contextlib.suppress(ConfigError):
-        output.choose(formats[-1] if formats else "table", reports)
+        output.choose(formats[-1] if formats else "table", reports, others)
     report = refused(command, [], error)
     output.deliver(report)
     return report.exit_code

@@ -31,7 +31,7 @@ def check_ckpt(
     ] = None,
     latest_good: Annotated[
         bool,
-        typer.Option("--latest-good", help="Print only the path of the newest step that passes."),
+        typer.Option("--latest-good", help="Read the values; print only the newest good step."),
     ] = False,
     all_steps: Annotated[
         bool, typer.Option("--all-steps", help="Go on past the newest good step of a run.")
@@ -108,7 +108,13 @@ def check_ckpt(
     # A format that was asked for is meant for a program, and keeps standard output.
     prints_path = latest_good and format_name.lower() == "table"
     report = run_check(
-        "check-ckpt", [path], flags, check, configure=configure, results_on_stdout=not prints_path
+        "check-ckpt",
+        [path],
+        flags,
+        check,
+        configure=configure,
+        files=[against, manifest, write_manifest],
+        results_on_stdout=not prints_path,
     )
     if prints_path and report.passed:
         step = report.details["checkpoint"]["latest_good"]

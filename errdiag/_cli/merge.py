@@ -10,7 +10,6 @@ from errdiag._cli import options
 from errdiag._cli.runner import run_check
 from errdiag._cli.scan import BadIndices
 from errdiag._config import Config
-from errdiag._files import check_writable
 from errdiag._monitor import Monitor
 from errdiag._report import Report
 
@@ -34,13 +33,14 @@ def merge(
     """
 
     def check(settings: Config, monitor: Monitor) -> Report:
+        from errdiag._scan.bad_indices import BadIndexFile
         from errdiag._scan.merge import merge_shards
 
-        if bad_indices is not None:
-            check_writable(bad_indices, "index list")
-        return merge_shards(paths).write_bad_indices(bad_indices)
+        if bad_indices is None:
+            return merge_shards(paths).report
+        return BadIndexFile(bad_indices, paths).write(merge_shards(paths))
 
     flags = options.SharedFlags(
         config, format_name, reports, True, max_failures, fail_on, ignore, baseline
     )
-    return run_check("scan", paths, flags, check).exit_code
+    return run_check("scan", paths, flags, check, files=[bad_indices]).exit_code

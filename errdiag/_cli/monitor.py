@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from errdiag._config import ErrorHandlingConfig
 from errdiag._monitor import Monitor, Progress
+from errdiag._redaction import redact, redacted
 from errdiag._text import printable
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class TerminalMonitor(Monitor):
             return
         from errdiag._render import live  # a quick check ends before it needs this
 
+        progress = redacted(progress)
         pace = live.Pace(now - self._started, rate)
         rows = self._config.report_top_n_exception_types
         with self._ignoring_a_closed_stream():
@@ -78,6 +80,7 @@ class TerminalMonitor(Monitor):
                 print(live.plain_summary(progress, pace, rows), file=sys.stderr, flush=True)
 
     def say(self, text: str) -> None:
+        text = redact(text)
         with self._ignoring_a_closed_stream():
             if self._table:
                 self._table.say(text)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from errdiag._cli.console import make_console, writing_to
-from errdiag._files import check_writable, is_stream, write_atomically
-from errdiag._render import FORMATS, render
+from errdiag._files import check_output, is_stream, write_atomically
+from errdiag._redaction import redacted
+from errdiag._render import FORMATS, is_report, render
 from errdiag._report import Refusal, Report
 from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError, ErrdiagError
@@ -22,25 +23,23 @@ class Output:
     files: list[tuple[str, str]] = field(default_factory=list)  # format and path
     results_on_stdout: bool = True
 
-    def choose(self, format_name: str, reports: list[str], inputs: Iterable[str] = ()) -> None:
-        """Take `--format` and `--report`, which may not name one of the `inputs`.
+    def choose(self, format_name: str, reports: list[str], others: list[str]) -> None:
+        """Take `--format` and `--report`, which may name none of the command's `others` files.
 
         The usable ones are kept even if another is refused: they get the refusal, so that no
         earlier run's pass is left in their place.
         """
-        # A scan's target is `dataset.py:NAME`.
-        files = {os.path.realpath(f) for name in inputs for f in (name, name.rsplit(":", 1)[0])}
         refusals = []
         for request in reports:
             try:
-                self._add_file(request, files)
+                self._add_file(request, others)
             except ConfigError as error:
                 refusals.append(error)
         self.format = _known_format(format_name)
         if refusals:
             raise refusals[0]
 
-    def _add_file(self, request: str, inputs: set[str]) -> None:
+    def _add_file(self, request: str, others: list[str]) -> None:
         name, _, path = request.partition("=")
         if path in ("", "-"):
             raise ConfigError(
@@ -48,16 +47,21 @@ class Output:
                 hint="Write it as --report json=report.json, or print it with --format json.",
             )
         name, path = _known_format(name), os.path.expanduser(path)  # no shell expands `json=~/r`
-        check_writable(path, "report")
-        taken = inputs | {os.path.realpath(other) for _, other in self.files}
-        if (name, path) in self.files:
-            return
-        if os.path.realpath(path) in taken and not is_stream(path):
-            raise ConfigError(
-                f"--report {request} would overwrite an input or another report",
-                hint="Give it a file of its own.",
-            )
-        self.files.append((name, path))
+        if (name, path) not in self.files:
+            taken = [*others, *(other for _, other in self.files)]
+            check_output(path, "report", partial(is_report, format_name=name), taken)
+            self.files.append((name, path))
+
+    def withdraw_earlier_reports(self, command: str, targets: list[str]) -> None:
+        """If this run is killed, the verdict of the one before must not stand in for its own."""
+        refusal = Refusal(
+            "the check that writes this report is still running, or was killed",
+            "Wait for it, or run it again.",
+        )
+        report = redacted(Report.refused(command, targets, refusal))
+        for name, path in self.files:
+            if not is_stream(path) and os.path.exists(path):
+                _write(report, name, path)
 
     def deliver(self, report: Report) -> None:
         """Write and print `report`. If that fails, `report.error` says so, and so do the files."""

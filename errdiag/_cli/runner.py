@@ -7,14 +7,16 @@ import gc
 import os
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from errdiag._cli.inputs import named_files
 from errdiag._cli.monitor import TerminalMonitor
 from errdiag._cli.options import SharedFlags
 from errdiag._cli.output import Output
 from errdiag._config import Config, load_config
 from errdiag._gate import Gate, with_tolerances
 from errdiag._monitor import Monitor
+from errdiag._redaction import redacted
 from errdiag._report import Refusal, Report
 from errdiag.errors import ErrdiagError
 
@@ -26,18 +28,22 @@ def run_check(
     check: Callable[[Config, Monitor], Report],
     *,
     configure: Callable[[Config], Config] = lambda config: config,
+    files: Iterable[str | None] = (),
     results_on_stdout: bool = True,
 ) -> Report:
     """Run `check` and deliver its report, or the reason why there is none.
 
-    `configure` lays the command's own flags over the config file.
+    `configure` lays the command's own flags over the config file. `files` are those that its own
+    flags name, which no report may replace.
     """
     output = Output(results_on_stdout=results_on_stdout)
     monitor = Monitor()
     try:
-        output.choose(flags.format, flags.reports or [], [*targets, *filter(None, [flags.config])])
+        others = named_files(filter(None, [*targets, flags.baseline, *files]), flags.config)
+        output.choose(flags.format, flags.reports or [], others)
         config = configure(_with_gate_flags(load_config(flags.config), command, flags))
         gate = Gate(config.gate, command)
+        output.withdraw_earlier_reports(command, targets)
         monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)
         gc.freeze()  # what has been imported stays; see __main__
         gc.enable()
@@ -45,7 +51,7 @@ def run_check(
             report = gate.apply(check(config, monitor))
         report.signal = report.signal or monitor.stop_signal
     except KeyboardInterrupt:
-        report = Report(command=command, targets=targets, complete=False)
+        report = Report(command=command, targets=redacted(targets), complete=False)
         report.stop_reason = "interrupted before any result"
         report.signal = monitor.stop_signal or int(signal.SIGINT)
     except Exception as error:
@@ -66,9 +72,7 @@ def refused(command: str, targets: list[str], error: Exception) -> Report:
             "Please report it, with the traceback that ERRDIAG_DEBUG=1 prints.",
             "".join(traceback.format_exception(error)) if os.getenv("ERRDIAG_DEBUG") else None,
         )
-    return Report(
-        command=command, targets=targets, complete=False, stop_reason=refusal.message, error=refusal
-    )
+    return redacted(Report.refused(command, targets, refusal))
 
 
 def _with_gate_flags(config: Config, command: str, flags: SharedFlags) -> Config:

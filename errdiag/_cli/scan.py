@@ -184,7 +184,8 @@ def scan(
     flags = options.SharedFlags(
         config, format_name, reports, quiet, max_failures, fail_on, ignore, baseline
     )
-    return run_check("scan", [target], flags, check, configure=configure).exit_code
+    others = [bad_indices, resume, only and only.removeprefix("@"), *(checks or ())]
+    return run_check("scan", [target], flags, check, configure=configure, files=others).exit_code
 
 
 def _with_lists(

@@ -12,6 +12,7 @@ from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
 
 _AMOUNT = re.compile(r"((?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%?)", re.A | re.I)
+_COMMANDS = ("scan", "merge", "check-ckpt", "logs")
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 
 
@@ -30,7 +31,7 @@ class Allowance(NamedTuple):
 class GateConfig:
     max_failures: str | int | None = None  # a count, or a share such as "0.1%"
     fail_on: Severity = "error"
-    ignore: list[str] = field(default_factory=list)  # rule ids and fingerprints
+    ignore: list[str] = field(default_factory=list)  # [COMMAND:]RULE, and fingerprints
     baseline: str | None = None
 
     def __post_init__(self) -> None:
@@ -68,11 +69,17 @@ def _known_severity(name: str) -> str:
 
 def _known_id(name: str) -> str:
     """A misspelt entry would ignore nothing, and nobody would know why."""
-    known = name.strip("[]").lower().replace("_", "-")  # the table prints [fingerprint]
+    command, colon, known = name.lower().replace("_", "-").rpartition(":")
+    known = known.strip("[]")  # the table prints [fingerprint]
+    if colon and command not in _COMMANDS:
+        raise ConfigError(
+            f"cannot ignore {name!r}: {command!r} is no command",
+            hint=f"Before the colon, write one of {', '.join(_COMMANDS)}.",
+        )
     if known not in RULES and not _FINGERPRINT.fullmatch(known):
         raise ConfigError(
             f"cannot ignore {name!r}: it is neither a rule nor a fingerprint",
             hint=f"{did_you_mean(known, RULES)}`errdiag explain` lists the rules, and a report "
             "gives each finding's 16-digit fingerprint.",
         )
-    return known
+    return command + colon + known

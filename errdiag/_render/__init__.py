@@ -1,9 +1,16 @@
-"""Reports as text. A new format is one module with `render(report) -> str`, and one entry here."""
+"""Reports as text. A new format is one module, and one entry here.
+
+The module has `render(report) -> str`, and `MARK`, a pattern that matches at the start of all that
+it renders and of nothing else, by which an earlier report is told from a user's file.
+"""
 
 from __future__ import annotations
 
 import importlib
+import re
+from types import ModuleType
 
+from errdiag._files import StrPath, read_ends
 from errdiag._report import Report
 
 #: Modules are named, not imported: a command loads only the format that it prints.
@@ -18,5 +25,14 @@ FORMATS = {
 
 
 def render(report: Report, format_name: str) -> str:
-    text: str = importlib.import_module(f"errdiag._render.{FORMATS[format_name]}").render(report)
+    text: str = _module(format_name).render(report)
     return text
+
+
+def is_report(path: StrPath, format_name: str) -> bool:
+    """Whether the file holds a report of errdiag in that format."""
+    return re.match(_module(format_name).MARK, read_ends(path), re.S) is not None
+
+
+def _module(format_name: str) -> ModuleType:
+    return importlib.import_module(f"errdiag._render.{FORMATS[format_name]}")

@@ -9,6 +9,7 @@ from errdiag._render.places import Place, in_repository, place_of
 from errdiag._report import Finding, Report
 from errdiag._text import clip, counted, one_line, printable
 
+MARK = rf"(?:::(?:error|warning|notice) .*\n)?errdiag\b[^\n]*: {phrases.VERDICT_PATTERN}"
 _SHOWN = 10  # of each level in one step; GitHub drops the rest
 _MESSAGE_LIMIT = 3900  # the runner cuts a message at 4,096 characters
 

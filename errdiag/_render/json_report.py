@@ -9,6 +9,8 @@ from typing import Any
 from errdiag._report import Report
 from errdiag._text import CI_COMMAND, encodable
 
+MARK = r'\s*\{(?=.*"schema_version": ?\d)(?=.*"tool_version": ?")(?=.*"not_checked": ?\[)'
+
 
 def render(report: Report) -> str:
     return to_json(report.to_dict())

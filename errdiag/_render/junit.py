@@ -10,6 +10,7 @@ from errdiag._render.places import in_repository, place_of
 from errdiag._report import Finding, Report
 from errdiag._text import one_line, printable
 
+MARK = r'<\?xml [^>]*>\s*<testsuites name="errdiag"'
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 

@@ -15,6 +15,7 @@ from errdiag._render.sections import Section, sections_of
 from errdiag._report import Finding, Report
 from errdiag._text import clip, counted, one_line, printable
 
+MARK = rf"## {phrases.VERDICT_PATTERN}`+ ?errdiag\b"
 _FINDINGS_SHOWN = 30
 _BLOCK_LIMIT = 4000
 _ROWS_SHOWN = 50

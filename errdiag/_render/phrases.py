@@ -9,6 +9,7 @@ from errdiag._ranges import IndexSet, format_ranges
 from errdiag._report import Finding, Report
 from errdiag._text import clip, counted, one_line, printable, share
 
+VERDICT_PATTERN = "(?:PASSED|FAILED|ERROR|INTERRUPTED): "
 _MESSAGE_CHARACTERS = 700
 _MESSAGE_LINES = 8
 

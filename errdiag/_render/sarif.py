@@ -12,12 +12,13 @@ from errdiag._render.places import Place, in_repository, place_of, place_of_targ
 from errdiag._report import Finding, Report
 from errdiag._rules import RULES, Rule
 
+MARK = r'\s*\{.*"driver": ?\{\s*"name": ?"errdiag"'
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
 # A run with no results closes every open alert, so one that did not finish has this result.
-_UNFINISHED = Rule(
-    "unfinished",
+_NO_VERDICT = Rule(
+    "no-verdict",
     "error",
     "runtime",
     "errdiag could not do its job, or was interrupted.",
@@ -32,9 +33,9 @@ def render(report: Report) -> str:
     results = [_result(f, report, is_blocking=id(f) in blocking) for f in report.findings]
     outcome = {"level": "note" if finished else "error"} | _message(phrases.outcome(report))
     if not finished:
-        rules[_UNFINISHED.id] = _UNFINISHED
+        rules[_NO_VERDICT.id] = _NO_VERDICT
         location = _location(place_of_target(report) or Place("."))
-        results.insert(0, {"ruleId": _UNFINISHED.id, **outcome, "locations": [location]})
+        results.insert(0, {"ruleId": _NO_VERDICT.id, **outcome, "locations": [location]})
     positions = {rule: position for position, rule in enumerate(rules)}
     driver = {"name": "errdiag", "version": report.tool_version}
     invocation = {"executionSuccessful": finished, "exitCode": report.exit_code}

@@ -15,6 +15,7 @@ from errdiag._render.sections import Section, sections_of
 from errdiag._report import Finding, Refusal, Report
 from errdiag._text import CI_COMMAND, defused, one_line, printable
 
+MARK = rf"errdiag\b.*\n{phrases.VERDICT_PATTERN}|error: [^\n]*\nhint: [^\n]*\n$"
 _WIDEST = 120
 _NARROW = 50
 _LABEL_WIDTH = 10
@@ -27,6 +28,9 @@ def render(report: Report) -> str:
     console = Console(file=text, width=100, color_system=None, force_terminal=False)
     print_report(console, report)
     if report.error:
+        if not text.tell():  # a file must say whose it is
+            print_wrapped(console, phrases.command_line(report))
+            print_wrapped(console, "ERROR: nothing was checked.")
         print_refusal(console, report.error)
     return text.getvalue()
 

@@ -14,10 +14,9 @@ RULES = (
         "flaky",
         "warning",
         "runtime",
-        "A sample failed, then passed when it was tried again.",
+        "Reading a sample from storage or the network failed, then worked when tried again.",
         "Training would die of this unless it retries: wrap the dataset with "
-        "errdiag.error_handling_dataset. If a random augmentation is to blame, --seed makes the "
-        "failure repeat.",
+        "errdiag.error_handling_dataset.",
     ),
     Rule(
         "crash",
@@ -97,6 +96,14 @@ RULES = (
         "data",
         "Your own --check function raised or returned False.",
         "Repair these samples, or correct the check.",
+    ),
+    Rule(
+        "memory-growth",
+        "warning",
+        "out_of_memory",
+        "A worker's memory grows with every sample.",
+        "Look for a list or a cache that every fetch adds to, or a file or decoder that is never "
+        "closed. A cache that is meant to hold the whole dataset needs this much in each worker.",
     ),
     Rule(
         "python-warning",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Literal
 
 from errdiag._config import Config
@@ -18,6 +19,8 @@ class Job:
     import_paths: tuple[str, ...] = ()  # the caller's, searched last
     debug: bool = False
     find_step: bool = True
+    digests_data: bool = False  # whether to digest the data files that loading reads
+    started: float = field(default_factory=time.time)
 
     @property
     def attempts(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 from errdiag._monitor import Monitor, Progress
@@ -26,6 +27,7 @@ def load_first(pool: Pool, monitor: Monitor) -> tuple[Loaded, float]:
             monitor.show(Progress(activity=activity, unit="sample"))
         for _, event in list(pool.events()):
             if isinstance(event, Loaded):
+                pool.job = dataclasses.replace(pool.job, digests_data=False)  # once is enough
                 return event, time.monotonic() - started
             if isinstance(event, Refused):
                 raise TargetRefused.of(event)

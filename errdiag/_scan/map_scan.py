@@ -8,19 +8,21 @@ import time
 
 from errdiag._config.error_handling import backoff_seconds
 from errdiag._failure import Failure
+from errdiag._scan.fingerprints import ORDER, describe, first_difference
 from errdiag._scan.ledger import Ledger
 from errdiag._scan.protocol import FetchOrder, Loaded, Refused, Results
-from errdiag._scan.state import ScanState
+from errdiag._scan.state import ScanState, another_copy
 from errdiag._scan.supervision.capacity import default_workers
 from errdiag._scan.supervision.pool import Death, Pool, Worker
 
 _LARGEST_ORDER = 200_000
 _UNEXPLAINED_DEATHS = 3
-_FLAKY_DEATH = (
-    "The sample passed in another process, so the cause may have built up: a memory leak, or "
-    "memory that an earlier sample damaged. No wrapper survives this in training; --fail-on "
-    "warning makes it fail the gate."
-)
+_UNREPEATED_HINTS = {
+    "crash": "The sample is probably sound, and the cause has built up: a memory leak, or memory "
+    "that an earlier sample damaged. It would kill training too, and skip= cannot help.",
+    "hang": "The sample is probably sound. Look for a lock, or a read with no timeout, at the line "
+    "shown: it would stall training too. If it was only slow, raise --timeout.",
+}
 
 
 class MapScan:
@@ -75,7 +77,7 @@ class MapScan:
     def conclude(self) -> None:
         """Report the deaths whose second attempt will now never come."""
         for index, failure in self._deaths.items():
-            self._state.add_failure(failure, index)
+            self._state.add_failure(failure, index).unconfirmed.add(index)
         self._deaths.clear()
 
     def _deal(self) -> None:
@@ -105,23 +107,38 @@ class MapScan:
         return elapsed > 0.1 and waiting * elapsed / (self._checked + 1) > self._load_seconds
 
     def _on_loaded(self, worker: Worker, loaded: Loaded) -> None:
-        if mismatch := differing_copy(self._state, loaded):
-            self._abandon(mismatch)
+        differing = first_difference(self._state.fingerprints, loaded.fingerprints)
+        if differing and loaded.info.length == self._state.scope.info.length:
+            self._on_another_copy(worker, differing)
+        elif refusal := self._state.refusal_of(loaded):
+            self._abandon(refusal)
+
+    def _on_another_copy(self, worker: Worker, differing: str) -> None:
+        """One process sees every sample once, in whatever order, for as long as it lives."""
+        self._pool.dismiss(worker)
+        self._ledger.blame(worker, None)
+        self._state.is_unstable = is_reordered = differing.startswith(ORDER)
+        if is_reordered and any(other.info for other in self._pool.workers):
+            self.most_workers = 1
+            self._state.note(
+                f"One worker did it all, as {describe(differing)} at each load. Until that is "
+                "seeded, an index names another sample in the next process."
+            )
+        else:
+            self._abandon(another_copy(differing))
 
     def _on_results(self, worker: Worker, results: Results) -> None:
         if self._to_debug is not None:
             self._to_debug = None
             return
+        if differing := self._state.admit(results.fingerprints):
+            self._on_another_copy(worker, differing)
+            return
         tally = results.tally
         self._order_sizes[worker] = max(4 * tally.checked, 1)
         self._checked += tally.checked
         for index in self._ledger.settle(worker, tally.checked):
-            flaky = dataclasses.replace(
-                self._deaths[index], rule="flaky", category="process", hint=_FLAKY_DEATH
-            )
-            if self._deaths.pop(index).rule == "hang":
-                flaky = dataclasses.replace(flaky, category="timer", hint=None)
-            tally.groups.add(flaky, index)
+            tally.groups.add(_unrepeated(self._deaths.pop(index), index))
         self._state.tally.merge(tally)
         if results.stop:
             self._stop_at(results.stop.index, results.stop.reason)
@@ -153,9 +170,7 @@ class MapScan:
     def _on_unexplained_death(self, failure: Failure) -> None:
         failure = dataclasses.replace(failure, message=f"between two samples, {failure.message}")
         self._unexplained_deaths += 1
-        if self._unexplained_deaths < _UNEXPLAINED_DEATHS:
-            failure = dataclasses.replace(failure, rule="flaky", category="process")
-        else:
+        if self._unexplained_deaths >= _UNEXPLAINED_DEATHS:
             self._is_abandoned = True
             self._state.stop("stopped early: workers keep dying while they hold no sample")
         self._state.add_failure(failure)
@@ -177,14 +192,12 @@ class MapScan:
         self._state.give_up(refused)
 
 
-def differing_copy(state: ScanState, loaded: Loaded) -> Refused | None:
-    """Indices mean nothing unless every worker has built the same dataset."""
-    first, other = state.scope.info, loaded.info
-    if first.source_digest != other.source_digest:
-        return Refused(f"{first.name} was edited during the scan", "Run the scan again.")
-    if first.length != other.length:
-        return Refused(
-            f"{first.name} has length {first.length} in one worker and {other.length} in another",
-            "Make the file build the same dataset each time, or pass --workers 1.",
-        )
-    return None
+def _unrepeated(death: Failure, index: int) -> Failure:
+    """It gets no index, so that no list holds the sample and no tolerance counts it as one."""
+    return dataclasses.replace(
+        death,
+        message=f"{death.message}, at a sample that then passed in another process",
+        kind=f"{death.kind}, unrepeated",
+        hint=_UNREPEATED_HINTS[death.rule],
+        context={"index": index},
+    )

@@ -9,9 +9,11 @@ from errdiag._failure import Json
 from errdiag._files import StrPath
 from errdiag._ranges import IndexSet, format_ranges
 from errdiag._report import Report
-from errdiag._scan.reporting import ScanResult, conclude
+from errdiag._scan.bad_indices import ScanResult
+from errdiag._scan.fingerprints import Fingerprints, as_they_are_now, describe, first_difference
+from errdiag._scan.reporting import conclude
 from errdiag._scan.selection import Shard
-from errdiag._scan.state import ScanState, Scope, first_difference
+from errdiag._scan.state import ScanState, Scope
 from errdiag._scan.tally import Tally
 from errdiag._stored_report import read_report
 from errdiag.errors import ConfigError
@@ -28,6 +30,8 @@ class _Part:
     scope: Scope
     tally: Tally
     stopped_at: int | None
+    fingerprints: Fingerprints
+    memory_growth: float
 
 
 def shard_details(state: ScanState, shard: Shard) -> Json:
@@ -39,6 +43,8 @@ def shard_details(state: ScanState, shard: Shard) -> Json:
         "scope": state.scope.to_dict(),
         "tally": state.tally.to_dict(),
         "stopped_at": state.stopped_at,
+        "fingerprints": state.fingerprints,
+        "memory_growth": state.memory_growth,
     }
 
 
@@ -52,8 +58,8 @@ def merge_shards(paths: Sequence[StrPath]) -> ScanResult:
         if state is None:
             state = ScanState(part.scope, part.scope.selection)
             count, identity = part.shard.count, theirs
-        if differing := first_difference(identity, theirs):
-            message = f"{path} and {paths[0]} are of different scans: the {differing} differs"
+        if differing := first_difference(identity, theirs) or state.admit(part.fingerprints):
+            message = f"{path} and {paths[0]} are of different scans: {describe(differing)}"
             raise ConfigError(message, hint=_RUN_AGAIN)
         if part.shard.number in seen:
             raise ConfigError(
@@ -62,6 +68,7 @@ def merge_shards(paths: Sequence[StrPath]) -> ScanResult:
             )
         seen[part.shard.number] = path
         state.tally.merge(part.tally)
+        state.memory_growth = max(state.memory_growth, part.memory_growth)
         if part.report.stop_reason:
             state.stop(part.report.stop_reason, part.stopped_at)
     assert state is not None
@@ -70,6 +77,8 @@ def merge_shards(paths: Sequence[StrPath]) -> ScanResult:
             f"of {count} shards, the report of {format_ranges(missing.ranges(), ', ')} is missing",
             hint="Run what is missing, and merge again.",
         )
+    if differing := first_difference(state.fingerprints, as_they_are_now(state.fingerprints)):
+        raise ConfigError(f"{describe(differing)} since the shards ran", hint=_RUN_AGAIN)
     return conclude(state)
 
 
@@ -88,7 +97,8 @@ def _read_part(path: StrPath) -> _Part:
         if stored["version"] <= _VERSION:
             shard = Shard.parse(f"{stored['number']}/{stored['count']}")
             scope, tally = Scope.from_dict(stored["scope"]), Tally.from_dict(stored["tally"])
-            return _Part(path, report, shard, scope, tally, stored["stopped_at"])
+            added = dict(stored.get("fingerprints", {})), float(stored.get("memory_growth", 0))
+            return _Part(path, report, shard, scope, tally, stored["stopped_at"], *added)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ConfigError(f"the shard report {path} is damaged", hint=_RUN_AGAIN) from None
     raise ConfigError(f"{path} was written by a newer errdiag", hint="Upgrade errdiag.")

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from errdiag._failure import Failure, Location
+from errdiag._scan.fingerprints import Fingerprints
 from errdiag._scan.job import TargetInfo
 from errdiag._scan.lanes import Lane
 from errdiag._scan.tally import Tally
@@ -65,6 +66,8 @@ class Loaded:
     memory_bytes: int
     user_roots: tuple[str, ...]  # the target's own code, wherever it is installed
     step_at: Location | None  # where the train step is defined
+    fingerprints: Fingerprints
+    secrets: dict[str, str]  # of its environment, to which a `.env` file may have added
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ class Results:
     step: StepRecord | None = None
     poisoned: bool = False
     caveats: list[str] = field(default_factory=list)
+    fingerprints: Fingerprints = field(default_factory=dict)  # those that fetching has added
 
 
 @dataclass(frozen=True)

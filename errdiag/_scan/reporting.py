@@ -4,38 +4,23 @@ from __future__ import annotations
 
 import shlex
 import signal
-from dataclasses import dataclass
 
 from errdiag._failure import Json
-from errdiag._files import StrPath, write_atomically
 from errdiag._grouping import Groups
 from errdiag._ranges import IndexSet
 from errdiag._report import Refusal, Report
+from errdiag._scan.bad_indices import ScanResult
 from errdiag._scan.drift import Verdicts, judge
 from errdiag._scan.forecast import forecast
+from errdiag._scan.job import TargetInfo
 from errdiag._scan.reproduce import reproduce_command
 from errdiag._scan.schema import FIELD_LIMIT
 from errdiag._scan.selection import size_of
 from errdiag._scan.state import ScanState
+from errdiag._scan.supervision.memory import describe_growth
 from errdiag._text import counted
-from errdiag.errors import ErrdiagError
 
 EMPTY_HINT = "Check the paths and filters that the dataset is built from."
-
-
-@dataclass(frozen=True)
-class ScanResult:
-    report: Report
-    bad_indices: IndexSet  # all of them, where the report holds only the lowest
-
-    def write_bad_indices(self, path: StrPath | None) -> Report:
-        """Write the list if it is wanted. A failure goes into the report, which is still due."""
-        try:
-            if path is not None:
-                write_atomically(path, (f"{index}\n" for index in self.bad_indices), "index list")
-        except ErrdiagError as error:
-            self.report.error = self.report.error or Refusal(error.message, error.hint)
-        return self.report
 
 
 def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
@@ -49,6 +34,14 @@ def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
     verdicts = judge(tally.schema, state.scope.config.scan, info.unit, whole=is_whole)
     groups = Groups()
     groups.merge([*tally.groups, *verdicts.groups])
+    if state.memory_growth:
+        groups.add(describe_growth(state.memory_growth, info.unit, info.length))
+    bad, unconfirmed = _samples(groups, info)
+    if unconfirmed:
+        state.note(
+            f"{counted(len(unconfirmed), 'sample')} failed once and not again, so --bad-indices "
+            "adds none of them. If a random augmentation is to blame, --seed makes it repeat."
+        )
     findings = groups.findings()
     for finding in findings:
         references = verdicts.references.get((finding.rule, finding.field), [])
@@ -79,7 +72,7 @@ def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
             EMPTY_HINT,
         )
         report.complete, report.stop_reason = False, report.error.message
-    return ScanResult(report, _samples_inside(groups) if info.has_sample_indices else failed)
+    return ScanResult(report, state, bad, unconfirmed)
 
 
 def _check_for_gaps(state: ScanState) -> None:
@@ -120,6 +113,8 @@ def _not_checked(state: ScanState, verdicts: Verdicts) -> list[str]:
     items = list(filter(None, [_left_out(state)]))
     if info.style in ("map", "stream") and not settings.batch_size:
         items.append("Whether samples stack into batches (--batch-size N).")
+    if skipped := len(state.tally.withheld):
+        items.append(f"{counted(skipped, 'sample')} that the dataset's own skip= passes over.")
     items += state.tally.caveats
     if verdicts.unjudged:
         names = ", ".join(dict.fromkeys(verdicts.unjudged[:5]))
@@ -149,9 +144,13 @@ def _details(state: ScanState, groups: Groups) -> Json:
     return details
 
 
-def _samples_inside(groups: Groups) -> IndexSet:
-    samples = IndexSet()
+def _samples(groups: Groups, info: TargetInfo) -> tuple[IndexSet, IndexSet]:
+    """The bad samples, and those that failed once and were not seen to fail again."""
+    bad, unconfirmed = IndexSet(), IndexSet()
     for group in groups:
-        if group.is_error:
-            samples.update(group.sample_indices)
-    return samples
+        if group.is_error and info.unit == "sample":
+            bad.update(group.indices - group.unconfirmed)
+            unconfirmed.update(group.unconfirmed)
+        elif group.is_error:
+            bad.update(group.sample_indices)
+    return bad, unconfirmed - bad

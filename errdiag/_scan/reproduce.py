@@ -7,6 +7,7 @@ import shlex
 
 from errdiag._config import ScanConfig
 from errdiag._ranges import IndexSet
+from errdiag._redaction import redacted
 from errdiag._report import Finding
 from errdiag._scan.state import Scope
 
@@ -22,17 +23,18 @@ def reproduce_command(finding: Finding, scope: Scope, references: list[int]) -> 
         words += ["--only", str(IndexSet(first + references))]
     elif settings.limit:
         words += ["--limit", str(settings.limit)]
-    for key, value in settings.args.items():
+    for key, value in redacted(settings.args).items():
         text = value if isinstance(value, str) else json.dumps(value, default=str)
         words += ["--arg", f"{key}={text}"]
     for check in settings.checks if finding.rule == "check" else ():
         words += ["--check", check]
     needs_batches = finding.rule == "collate" or info.style == "steps"
     may_hang = finding.category == "timer" and settings.timeout != ScanConfig.timeout
+    workers = settings.workers or (2 if finding.rule == "duplicate-samples" else None)
     flags = {
         "--seed": settings.seed,
         "--batch-size": settings.batch_size if needs_batches else None,
-        "--workers": settings.workers if info.can_split else None,
+        "--workers": workers if info.can_split else None,
         "--timeout": f"{settings.timeout:g}" if may_hang else None,
         "--step": settings.step,
         "--init": settings.init,

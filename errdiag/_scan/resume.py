@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections.abc import Iterable
 
 from errdiag._failure import Json
-from errdiag._files import StrPath, check_writable, read_text, write_atomically
+from errdiag._files import StrPath, check_output, read_text, write_atomically
+from errdiag._redaction import redacted
+from errdiag._scan.fingerprints import as_they_are_now, describe, first_difference
 from errdiag._scan.selection import Shard, size_of, without
-from errdiag._scan.state import ScanState, first_difference
+from errdiag._scan.state import ScanState
 from errdiag._scan.tally import Tally
 from errdiag._text import counted
 from errdiag.errors import ConfigError, ErrdiagError
@@ -23,11 +26,11 @@ _START_OVER = "Name another file to start a new scan, or delete this one."
 class ResumeFile:
     """Opened before the target loads, so that a wrong file is refused at once."""
 
-    def __init__(self, path: StrPath, shard: Shard | None) -> None:
+    def __init__(self, path: StrPath, shard: Shard | None, others: Iterable[StrPath]) -> None:
         self._path = path
         self._shard = str(shard or "1/1")
         self._stored = self._read() if os.path.lexists(path) else None
-        check_writable(path, "resume file")
+        check_output(path, "resume file", lambda _: True, others)  # its kind is known by now
         self._identity: Json = {}
         self._due = 0.0
         self._saved = -1
@@ -36,11 +39,7 @@ class ResumeFile:
         """Take up what was saved, and save from now on whenever the scan ticks."""
         self._identity = {**state.scope.identity(), "shard": self._shard}
         if self._stored is not None:
-            if differing := first_difference(self._identity, self._stored["identity"]):
-                raise ConfigError(
-                    f"{self._path} is the progress of another scan: the {differing} differs",
-                    hint=_START_OVER,
-                )
+            self._refuse_if(first_difference(self._identity, redacted(self._stored["identity"])))
             self._take_up(self._stored, state)
         self.save(state)
         state.save_progress = lambda now: self._save_news(state, now)
@@ -48,6 +47,7 @@ class ResumeFile:
     def save(self, state: ScanState, *, finished: bool = False) -> None:
         started = time.monotonic()
         content = {"format": _FORMAT, "version": _VERSION, "identity": self._identity}
+        content["fingerprints"] = state.fingerprints
         is_resumable = state.scope.info.style == "map" and not finished
         tally = state.tally if is_resumable else Tally()
         try:
@@ -65,12 +65,24 @@ class ResumeFile:
         if has_news and state.scope.info.style == "map" and (now or time.monotonic() >= self._due):
             self.save(state)
 
+    def _refuse_if(self, differing: str | None) -> None:
+        if differing:
+            message = f"{self._path} is the progress of another scan: {describe(differing)}"
+            raise ConfigError(message, hint=_START_OVER)
+
     def _take_up(self, stored: Json, state: ScanState) -> None:
         if stored["finished"]:  # the data may have changed since, so its verdict is not reused
             state.note(f"The scan in {self._path} had finished, so this one started afresh.")
         elif state.scope.info.style != "map":
             state.note("A stream or a train step cannot be taken up midway, so it started afresh.")
         elif stored["tally"].checked:
+            before = stored["fingerprints"]
+            unread = {
+                key: digest for key, digest in before.items() if key not in state.fingerprints
+            }
+            self._refuse_if(
+                first_difference(before, as_they_are_now(unread)) or state.admit(before)
+            )
             asked = state.asked or []
             if (
                 size_of(asked) - size_of(without(asked, stored["tally"].done))
@@ -96,6 +108,7 @@ class ResumeFile:
                     "identity": stored["identity"],
                     "finished": stored["finished"],
                     "tally": tally,
+                    "fingerprints": dict(stored.get("fingerprints", {})),
                 }
         except ConfigError:
             raise

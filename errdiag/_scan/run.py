@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 from dataclasses import dataclass
 
-from errdiag._config import Config
-from errdiag._files import StrPath, check_writable
+from errdiag._config import DEFAULT_FILES, Config
+from errdiag._files import StrPath
+from errdiag._index_list import IndexList
 from errdiag._monitor import Monitor
-from errdiag._ranges import IndexSet
+from errdiag._redaction import remember
 from errdiag._report import Report
+from errdiag._scan.bad_indices import BadIndexFile
+from errdiag._scan.fingerprints import of_arguments
 from errdiag._scan.job import Job, split_target
 from errdiag._scan.loading import LoadInterrupted, load_first
 from errdiag._scan.map_scan import MapScan
@@ -19,7 +23,7 @@ from errdiag._scan.merge import shard_details
 from errdiag._scan.protocol import Loaded
 from errdiag._scan.reporting import EMPTY_HINT, conclude
 from errdiag._scan.resume import ResumeFile
-from errdiag._scan.selection import Shard, read_only, select, share_of, without
+from errdiag._scan.selection import Shard, read_only, select, share_of
 from errdiag._scan.state import Planner, ScanState, Scope
 from errdiag._scan.step_scan import StepScan
 from errdiag._scan.stream_scan import scan_stream
@@ -42,14 +46,16 @@ class ScanRequest:
 
 
 def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
+    remember(config.scan.args)
     only = read_only(config.scan.only)
     shard = Shard.parse(request.shard) if request.shard is not None else None
-    resume = ResumeFile(request.resume, shard) if request.resume is not None else None
+    files: list[StrPath] = [split_target(request.target)[0], *DEFAULT_FILES]
+    resume = bad_indices = None
+    if request.resume is not None:
+        resume = ResumeFile(request.resume, shard, files)
+        files.append(request.resume)
     if request.bad_indices is not None:
-        check_writable(request.bad_indices, "index list")
-        if _is_same_file(request.bad_indices, split_target(request.target)[0]):
-            message = f"--bad-indices {request.bad_indices} would overwrite the target"
-            raise ConfigError(message, hint="Give the list a file of its own.")
+        bad_indices = BadIndexFile(request.bad_indices, files, config.scan.only)
     if request.debug and request.ray:
         raise ConfigError("--pdb cannot reach a worker under --ray", hint="Leave out one of them.")
     try:
@@ -60,9 +66,14 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
         ) from None
     paths = tuple(os.path.abspath(path) for path in sys.path)
     job = Job(request.target, config, os.getcwd(), paths, request.debug, request.find_step)
+    if resume or shard or (bad_indices and bad_indices.may_be_data):
+        job = dataclasses.replace(job, digests_data=True)
 
     def plan(loaded: Loaded) -> ScanState:
         state = _plan(loaded, job, only, shard, spread=request.ray is not None)
+        state.admit(loaded.fingerprints | of_arguments(config.scan.args))
+        if bad_indices:
+            bad_indices.check(state)
         if resume:
             resume.restore(state)
         return state
@@ -84,18 +95,11 @@ def run_scan(request: ScanRequest, config: Config, monitor: Monitor) -> Report:
         state.details["shard"] = shard_details(state, shard)
         state.note(f"This is shard {shard}. `errdiag merge` gives the verdict on the whole.")
     result = conclude(state, monitor.stop_signal)
-    if only and _is_same_file(request.bad_indices, (config.scan.only or "").removeprefix("@")):
-        # The list is being checked again in place: what was not looked at stays on it.
-        result.bad_indices.update(IndexSet.from_ranges(without(only, state.tally.done)))
-    return result.write_bad_indices(request.bad_indices)
-
-
-def _is_same_file(output: StrPath | None, other: str) -> bool:
-    return output is not None and os.path.realpath(output) == os.path.realpath(other)
+    return bad_indices.write(result) if bad_indices else result.report
 
 
 def _plan(
-    loaded: Loaded, job: Job, only: list[range] | None, shard: Shard | None, *, spread: bool
+    loaded: Loaded, job: Job, only: IndexList | None, shard: Shard | None, *, spread: bool
 ) -> ScanState:
     info = loaded.info
     if info.length == 0 and info.is_indexed:
@@ -127,4 +131,5 @@ def _scan_here(job: Job, plan: Planner, monitor: Monitor) -> ScanState:
             scan.conclude()
         else:
             scan_stream(pool, state, monitor)
+        state.memory_growth = pool.memory_growth()
     return state

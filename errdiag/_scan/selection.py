@@ -9,7 +9,8 @@ import sys
 from dataclasses import dataclass
 
 from errdiag._config import ScanConfig
-from errdiag._ranges import IndexSet, merge_ranges, parse_ranges, read_ranges
+from errdiag._index_list import IndexList, read_index_list
+from errdiag._ranges import IndexSet, merge_ranges, parse_ranges
 from errdiag._scan.job import TargetInfo
 from errdiag._scan.ledger import Backlog
 from errdiag._text import counted
@@ -50,21 +51,34 @@ class Selection:
         return position < len(self._runs) and index in self._runs[position]
 
 
-def read_only(text: str | None) -> list[range] | None:
+def read_only(text: str | None) -> IndexList | None:
     """The indices of `--only`, read before any work starts."""
     if text is None:
         return None
-    runs = read_ranges(text[1:]) if text.startswith("@") else parse_ranges(text, "--only")
-    if not runs:
+    is_file = text.startswith("@")
+    listed = read_index_list(text[1:]) if is_file else IndexList(parse_ranges(text, "--only"))
+    if not listed.runs:
         raise ConfigError(
             f"--only {text} names no index, so nothing would be checked",
             hint="Leave out --only to scan everything.",
         )
-    return runs
+    return listed
 
 
-def select(only: list[range] | None, config: ScanConfig, info: TargetInfo) -> list[range] | None:
+def select(listed: IndexList | None, config: ScanConfig, info: TargetInfo) -> list[range] | None:
     """Sorted runs, or None for all of a stream."""
+    only = listed.runs if listed else None
+    if listed and listed.has_header and info.unit != "sample":
+        raise ConfigError(
+            f"--only {config.only} lists samples, and {info.name} is scanned by the {info.unit}",
+            hint="Scan the dataset itself: pass --no-step, or name it as file.py:LOADER.dataset.",
+        )
+    if listed and len({listed.length, info.length} - {None}) > 1:
+        raise ConfigError(
+            f"--only {config.only} was made for a dataset of length {listed.length:,}, and "
+            f"{info.name} has {counted(info.length or 0, 'sample')}",
+            hint="Its indices now name other samples. Scan the whole dataset again.",
+        )
     if only and info.is_indexed and info.length is not None and only[-1].stop > info.length:
         raise ConfigError(
             f"--only names index {only[-1].stop - 1}, but {info.name} has "

@@ -13,7 +13,9 @@ from errdiag._failure import Failure, Json
 from errdiag._grouping import Group
 from errdiag._monitor import Monitor, Progress
 from errdiag._ranges import IndexSet, format_ranges, parse_ranges
+from errdiag._redaction import redacted
 from errdiag._report import Refusal
+from errdiag._scan.fingerprints import ORDER, Fingerprints, describe, first_difference
 from errdiag._scan.job import TargetInfo, split_target
 from errdiag._scan.protocol import Loaded, Refused
 from errdiag._scan.selection import size_of, without
@@ -74,13 +76,13 @@ class Scope:
         for section, names in _DECISIVE.items():
             settings = getattr(self.config, section)
             identity |= {f"setting {name}": _comparable(getattr(settings, name)) for name in names}
-        return identity
+        return redacted(identity)
 
     def to_dict(self) -> Json:
         scan = dataclasses.asdict(self.config.scan)
         return {
             "info": dataclasses.asdict(self.info),
-            "scan": {**scan, "args": _comparable(scan["args"])},
+            "scan": {**scan, "args": redacted(_comparable(scan["args"]))},
             "error_handling": dataclasses.asdict(self.config.error_handling),
             "selection": format_ranges(self.selection or []),
             "find_step": self.find_step,
@@ -106,7 +108,36 @@ class ScanState:
     notes: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     details: Json = field(default_factory=dict)
+    fingerprints: Fingerprints = field(default_factory=dict)
+    memory_growth: float = 0.0  # bytes for each item
+    is_unstable: bool = False  # the dataset comes out differently at each load
     save_progress: Callable[[bool], None] = lambda now: None  # now, or only if it is time
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether less than the whole was asked for."""
+        return self.asked is not None and size_of(self.asked) != self.scope.info.length
+
+    def admit(self, fingerprints: Fingerprints) -> str | None:
+        """Take in those of another copy of the dataset, or give the key in which it differs."""
+        differing = first_difference(self.fingerprints, fingerprints)
+        if differing is None:
+            self.fingerprints |= fingerprints
+        return differing
+
+    def refusal_of(self, loaded: Loaded) -> Refused | None:
+        """Why a further worker's dataset is not the one that is being scanned, if it is not."""
+        first, other = self.scope.info, loaded.info
+        if first.length != other.length and first.source_digest == other.source_digest:
+            return Refused(
+                f"{first.name} has length {first.length} in one worker and {other.length} in "
+                "another",
+                "Make the file build the same dataset each time, or pass --workers 1.",
+            )
+        if first.source_digest != other.source_digest:
+            return Refused(f"{first.name} was edited during the scan", "Run the scan again.")
+        differing = self.admit(loaded.fingerprints)
+        return None if differing is None else another_copy(differing)
 
     def outstanding(self) -> list[range]:
         """The indices of a map-style dataset that have been asked for and not yet examined."""
@@ -155,9 +186,15 @@ class ScanState:
 Planner = Callable[[Loaded], ScanState]
 
 
-def first_difference(ours: Json, theirs: Json) -> str | None:
-    """The name of the first thing in which two identities differ."""
-    return next((name for name in ours if name in theirs and ours[name] != theirs[name]), None)
+def another_copy(differing: str) -> Refused:
+    """The refusal of a worker whose fingerprints differ in that key."""
+    if not differing.startswith(ORDER):
+        return Refused(f"{describe(differing)} during the scan", "Run the scan again.")
+    return Refused(
+        f"the dataset is not the same at each load: {describe(differing)} in another worker",
+        "Seed whatever shuffles or generates it, as in np.random.default_rng(0). Until then an "
+        "index names no sample, and a lost worker cannot be replaced.",
+    )
 
 
 def _comparable(value: Any) -> Any:

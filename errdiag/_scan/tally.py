@@ -26,6 +26,7 @@ class Tally:
     caveats: list[str] = field(default_factory=list)  # sentences for `not_checked`
     #: The dataset's indices inside the batches or steps of `done`, where they are known.
     samples_seen: IndexSet = field(default_factory=IndexSet)
+    withheld: IndexSet = field(default_factory=IndexSet)  # by the `skip=` of the user's wrapper
 
     def add_caveats(self, sentences: Iterable[str]) -> None:
         """Sorted, so that the ones kept do not depend on the order of merging."""
@@ -43,6 +44,7 @@ class Tally:
         self.seconds += other.seconds
         self.add_caveats(other.caveats)
         self.samples_seen.update(other.samples_seen)
+        self.withheld.update(other.withheld)
 
     def forget_after(self, last: int) -> None:
         """Drop what other workers had found beyond the index at which the scan stopped."""
@@ -66,6 +68,7 @@ class Tally:
             "seconds": self.seconds,
             "caveats": self.caveats,
             "samples_seen": str(self.samples_seen),
+            "withheld": str(self.withheld),
         }
 
     @classmethod
@@ -76,6 +79,7 @@ class Tally:
             slowest=[(float(seconds), int(index)) for seconds, index in data["slowest"]],
             seconds=float(data["seconds"]),
             samples_seen=IndexSet.from_text(data.get("samples_seen", "")),
+            withheld=IndexSet.from_text(data.get("withheld", "")),
         )
         tally.add_caveats(map(str, data.get("caveats", ())))
         tally.mark_done(IndexSet.from_text(data["done"]))

@@ -17,6 +17,8 @@ Skip = StrPath | Iterable[int] | None
 
 _SKIP_LIMIT = 1 << 32  # indices in all; `0-999999999999` is a typing error, and would fill memory
 
+#: Under a scan, the indices of every `skip=` in this process.
+SKIPS_IN_SCAN = IndexSet()
 _passed_over = IndexSet()
 
 
@@ -25,7 +27,15 @@ def read_skip(skip: Skip, dataset: object) -> IndexSet | None:
     if skip is None:
         return None
     if isinstance(skip, str | os.PathLike):
-        return _read_file(skip, length_of(dataset)) or None
+        indices = _read_file(skip, length_of(dataset))
+    else:
+        indices = _read_numbers(skip)
+    if os.environ.get(SCANNING_VARIABLE):
+        SKIPS_IN_SCAN.update(indices)
+    return indices or None
+
+
+def _read_numbers(skip: Iterable[int]) -> IndexSet:
     hint = "Pass the file that `errdiag scan --bad-indices` wrote, or whole numbers from 0."
     try:
         indices = [operator.index(index) for index in skip]
@@ -33,7 +43,7 @@ def read_skip(skip: Skip, dataset: object) -> IndexSet | None:
         raise ConfigError(f"skip does not hold indices: {error}", hint=hint) from None
     if indices and min(indices) < 0:
         raise ConfigError(f"skip holds the negative index {min(indices)}", hint=hint)
-    return IndexSet(indices) or None
+    return IndexSet(indices)
 
 
 def length_of(dataset: object) -> int | None:

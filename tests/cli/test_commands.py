@@ -13,9 +13,8 @@ from made_reports import finding, report
 from errdiag import __version__, _cli
 from errdiag._cli import output
 from errdiag._cli.output import Output
-from errdiag._render import FORMATS
+from errdiag._render import FORMATS, render
 from errdiag._rules import RULES
-from errdiag.errors import ConfigError
 
 COMMANDS = ["scan", "check-ckpt", "logs", "merge", "explain"]
 CHECKS = COMMANDS[:4]
@@ -92,7 +91,7 @@ def test_a_bad_flag_is_exit_2_with_one_message(arguments, words, run):
 @pytest.mark.parametrize("command", CHECKS)
 @pytest.mark.parametrize("mistake", ["--no-such-flag", "--report=json=absent/r.json"])
 def test_a_refusal_replaces_an_earlier_pass_in_every_output(command, mistake, run, tmp_path):
-    (tmp_path / "r.xml").write_text("an earlier pass")
+    (tmp_path / "r.xml").write_text(render(report(), "junit"))
     code, printed, _ = run(command, "x", mistake, "--format=json", "--report", "junit=r.xml")
     assert code == 2
     assert mistake.split("=")[-1] in valid(json.loads(printed))["error"]["message"]
@@ -105,9 +104,10 @@ def test_an_unwritable_report_is_refused_before_the_users_code_runs(errdiag, run
     assert not (errdiag.folder / "started").exists()
 
 
-def test_a_report_never_overwrites_what_is_checked(tmp_path):
-    with pytest.raises(ConfigError, match="would overwrite"):
-        Output().choose("table", [f"json={tmp_path}/data.py"], [f"{tmp_path}/data.py:train"])
+def test_a_report_never_overwrites_what_is_checked(run):
+    code, _, said = run("scan", "data.py:train", "--report", "json=data.py")
+    assert code == 2
+    assert "would overwrite an input" in said
 
 
 def test_a_bug_in_a_renderer_is_exit_2_and_no_finding(monkeypatch, capsys):
@@ -127,9 +127,12 @@ def test_a_team_adopts_the_gate_and_it_catches_the_next_bad_sample(errdiag):
         assert "cannot read image 3" in (errdiag.folder / f"first.{name}").read_text()
 
     errdiag.write("errdiag.yaml", "gate:\n  baseline: first.json\n")
-    errdiag.write("dataset.py", "    # a line that moves the rest" + DATASET.format(bad={4, 18}))
+    errdiag.write("dataset.py", "    # a line that moves the rest" + DATASET.format(bad={3, 17}))
     [known] = errdiag.report("scan", "dataset.py", exit=0)["findings"]
     assert "baseline" in known["tolerated"]
+
+    errdiag.write("dataset.py", DATASET.format(bad={3, 60}))
+    assert "60 did not fail there" in errdiag.report("scan", "dataset.py", exit=1)["notes"][-1]
 
     errdiag.write("dataset.py", DATASET.format(bad={3, 17, 60}))
     assert "grew from 2 to 3" in errdiag.report("scan", "dataset.py", exit=1)["notes"][-1]

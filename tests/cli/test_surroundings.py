@@ -61,7 +61,7 @@ def test_a_report_that_does_not_fit_leaves_the_old_one_whole(errdiag):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
-    errdiag.write("r.json", "old")
+    old = errdiag.write("r.json", errdiag("scan", "dataset.py", "--format=json").stdout).read_text()
     environment = {"PYTHONDONTWRITEBYTECODE": "1"}
     errdiag.write("job.log", "step 1 loss 0.5\n")
     process = errdiag(
@@ -69,7 +69,7 @@ def test_a_report_that_does_not_fit_leaves_the_old_one_whole(errdiag):
     )
     assert process.returncode == 2
     assert "cannot write the report r.json" in process.stderr
-    assert (errdiag.folder / "r.json").read_text() == "old"
+    assert (errdiag.folder / "r.json").read_text() == old
     assert sorted(os.listdir(errdiag.folder)) == ["dataset.py", "job.log", "r.json"]
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from errdiag._ranges import IndexSet, format_ranges, merge_ranges, parse_ranges, read_ranges
+from errdiag._index_list import read_index_list
+from errdiag._ranges import IndexSet, format_ranges, merge_ranges, parse_ranges
 from errdiag.errors import ConfigError
 
 # Runs that start near the edge of a page, and one start far beyond any dense bitmap.
@@ -52,7 +53,7 @@ def test_a_list_as_people_write_it(text):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_file_in_any_common_encoding(encoding, tmp_path):
     (tmp_path / "bad.txt").write_bytes("3\r\n17\r\n".encode(encoding))
-    assert read_ranges(tmp_path / "bad.txt") == [range(3, 4), range(17, 18)]
+    assert read_index_list(tmp_path / "bad.txt").runs == [range(3, 4), range(17, 18)]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from made_reports import finding, interrupted, refused, report, warning
 
 from errdiag._config import GateConfig
-from errdiag._gate import Gate
+from errdiag._gate import Gate, with_tolerances
 from errdiag.errors import ConfigError
 
 
@@ -138,7 +138,10 @@ def test_a_clean_stop_is_no_fault():
     ("now", "passed"),
     [
         (report(finding("a", [3, 17])), True),
-        (report(finding("a", [4, 18], message="another")), True),
+        (report(finding("a", [3, 17], message="another")), True),
+        (report(finding("a", [4, 18])), False),
+        (report(finding("a", [4, 18]), total=1001, checked=1001), True),
+        (report(finding("a", [4, 1000]), total=1001, checked=1001), False),
         (report(finding("a", [4, 18]), checked=990), True),
         (report(finding("a", [3, 17]), checked=20), True),
         (report(finding("a", [3])), True),
@@ -187,3 +190,31 @@ def test_a_limit_that_is_no_count_or_share_is_refused(limit):
 def test_a_report_passes_exactly_when_its_failed_items_fit(groups, limit):
     result = report(*(finding(str(n), sorted(indices)) for n, indices in enumerate(groups)))
     assert gated(result, max_failures=limit).passed is (len(set().union(*groups)) <= limit)
+
+
+@pytest.mark.parametrize(
+    ("entry", "commands"),
+    [
+        ("non-finite", ["scan", "merge"]),
+        ("check-ckpt:non-finite", ["check-ckpt"]),
+        ("LOGS:non_finite", ["logs"]),
+        ("scan:non-finite", ["scan", "merge"]),
+        (finding().fingerprint, ["scan", "merge", "check-ckpt", "logs"]),
+    ],
+)
+def test_a_config_ignores_a_shared_rule_for_scans_unless_it_names_the_command(entry, commands):
+    def passes(command, config, flags=()):
+        config = with_tolerances(
+            config, command, max_failures=None, fail_on=None, ignore=flags, baseline=None
+        )
+        result = report(finding(rule="non-finite"), command=command)
+        return Gate(config, command).apply(result).passed
+
+    every = ["scan", "merge", "check-ckpt", "logs"]
+    assert [name for name in every if passes(name, GateConfig(ignore=[entry]))] == commands
+    assert all(passes(name, GateConfig(), ["non-finite"]) for name in every)
+
+
+def test_a_misspelt_command_before_a_rule_is_refused():
+    with pytest.raises(ConfigError, match="'log' is no command"):
+        GateConfig(ignore=["log:exception"])

@@ -2,7 +2,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from scan_kit import found, map_source, only_finding, scan, write
+from scan_kit import found, listed, map_source, only_finding, scan, write
 
 from errdiag import ErrorHandlingConfig
 
@@ -60,7 +60,7 @@ def test_count_is_exact_beyond_the_listed_indices_and_the_file_has_them_all():
     finding = only_finding(report)
     assert (finding.count, report.failed, finding.indices_truncated) == (12_000, 12_000, True)
     assert finding.indices == list(range(1, 20_000, 2))
-    assert Path("bad").read_text() == "".join(f"{i}\n" for i in range(1, 24_000, 2))
+    assert listed() == list(range(1, 24_000, 2))
 
 
 FAILS_TWICE = map_source(

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from scan_kit import PREAMBLE, found, map_source, only_finding, scan
+from scan_kit import PREAMBLE, found, listed, map_source, only_finding, scan
 
 TORCH = f"""
 {PREAMBLE}
@@ -54,7 +54,7 @@ def test_a_failing_batch_names_its_samples_and_the_line_inside_the_loaders_worke
     assert (finding.indices, finding.sample_indices) == ([3], [4, 5, 6, 7])
     assert (finding.exception_type, finding.message) == ("KeyError", "'label'")
     assert str(finding.locations[0]) == "data.py:6"
-    assert Path("bad").read_text().split() == ["4", "5", "6", "7"]
+    assert listed() == [4, 5, 6, 7]
 
 
 def test_a_loaders_dead_worker_is_a_crash():

@@ -40,11 +40,16 @@ def test_a_crash_in_a_file_whose_name_is_not_ascii_has_its_line():
     assert finding.locations[0].source == "ctypes.string_at(0)"
 
 
-def test_a_crash_that_does_not_repeat_is_flaky():
-    body = "if index == 3 and not os.path.exists('once'): open('once', 'w'); os.abort()"
-    report = scan(map_source(body))
-    assert (found(report), found(report, "warning")) == ([], [("flaky", [3])])
-    assert "SIGABRT" in only_finding(report).message
+@pytest.mark.parametrize(
+    ("death", "rule", "words"),
+    [("os.abort()", "crash", "SIGABRT"), ("time.sleep(60)", "hang", "then passed")],
+)
+def test_a_death_that_does_not_repeat_is_an_error_of_no_sample(death, rule, words, tmp_path):
+    body = f"if index == 3 and not os.path.exists('once'): open('once', 'w'); {death}"
+    report = scan(map_source(body), timeout=2, bad_indices="bad.txt", max_failures=5)
+    assert (found(report), report.passed) == ([(rule, [])], False)
+    assert words in only_finding(report).message
+    assert (tmp_path / "bad.txt").read_text() == ""
 
 
 def test_an_endless_loop_is_one_group_at_its_first_line():

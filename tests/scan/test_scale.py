@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scan_kit import is_running, map_source, wait_until, write
+from scan_kit import is_running, listed, map_source, wait_until, write
 
 from errdiag._config import Config
 from errdiag._scan.cluster.code import Code
@@ -77,7 +77,7 @@ def test_three_merged_shards(errdiag, single):
     reports = run_shards(errdiag, 3)
     merged = errdiag.report("merge", *reversed(reports), "--bad-indices", "bad", exit=1)
     assert essence(merged) == single
-    assert len(Path("bad").read_text().split()) == single["failed"]
+    assert len(listed()) == single["failed"]
 
 
 @pytest.mark.parametrize("end", ["kill", "terminate"])

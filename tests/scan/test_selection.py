@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scan_kit import found, map_source, scan
+from scan_kit import found, listed, map_source, scan
 
 from errdiag._ranges import IndexSet
 from errdiag._scan.selection import Shard, share_of, without
@@ -59,7 +59,7 @@ def test_a_limit_beyond_the_end_is_the_whole(source):
         (ALL_FAIL, {"limit": 0}, "limit cannot be 0"),
         (ALL_FAIL, {"shard": "0/4"}, "K from 1 to N"),
         (ALL_FAIL, {"bad_indices": "no/such/folder"}, "cannot write"),
-        (ALL_FAIL, {"bad_indices": "data.py"}, "would overwrite the target"),
+        (ALL_FAIL, {"bad_indices": "data.py"}, "would overwrite an input"),
         (STREAM, {"sample": 5}, "needs a length"),
         (STREAM, {"shard": "1/2"}, "needs a map-style dataset"),
     ],
@@ -88,4 +88,4 @@ def test_shards_tile_the_selection(asked, count):
 def test_a_list_that_is_checked_again_in_place_keeps_what_was_not_looked_at():
     Path("bad").write_text("2\n3\n15\n")
     scan(map_source("assert index != 3"), only="@bad", limit=2, bad_indices="bad")
-    assert Path("bad").read_text() == "3\n15\n"
+    assert listed() == [3, 15]

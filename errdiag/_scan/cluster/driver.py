@@ -12,14 +12,14 @@ from typing import Any
 from errdiag._cluster import connected, last_line
 from errdiag._monitor import Monitor, Progress
 from errdiag._ranges import IndexSet
+from errdiag._redaction import remember
 from errdiag._scan.cluster.code import SMALL_FILE_BYTES, Code
 from errdiag._scan.cluster.node import News, NodeScan
 from errdiag._scan.job import Job, split_target
 from errdiag._scan.ledger import Backlog
 from errdiag._scan.loading import LoadInterrupted
-from errdiag._scan.map_scan import differing_copy
 from errdiag._scan.protocol import Loaded, Refused
-from errdiag._scan.state import Planner, ScanState, TargetRefused
+from errdiag._scan.state import Planner, ScanState, TargetRefused, another_copy
 from errdiag._scan.supervision.capacity import MOST_WORKERS
 from errdiag._text import byte_size
 
@@ -167,18 +167,24 @@ class _Driver:
 
     def _on_loaded(self, node: _Node, loaded: Loaded) -> None:
         node.is_loaded = True
+        remember(loaded.secrets)
         name = f"{split_target(self._job.target)[0]}:{split_target(loaded.info.name)[1]}"
         loaded = dataclasses.replace(loaded, info=dataclasses.replace(loaded.info, name=name))
         if self._state is None:
             self._state = self._plan(loaded)
             self._backlog.append(self._state.outstanding())
-        elif mismatch := differing_copy(self._state, loaded):
+        elif mismatch := self._state.refusal_of(loaded):
             self._give_up(mismatch)
 
     def _on_news(self, node: _Node, news: News) -> None:
         state = self._state
         assert state is not None
+        if differing := state.admit(news.fingerprints):
+            state.give_up(another_copy(differing))
+            return
         state.tally.merge(news.tally)
+        state.is_unstable |= news.is_unstable
+        state.memory_growth = max(state.memory_growth, news.memory_growth)
         node.owed -= news.tally.done
         node.pace, node.is_idle = news.tally.checked, news.is_idle
         self._notes += [note for note in news.notes if note not in self._notes]

@@ -9,8 +9,10 @@ import time
 from dataclasses import dataclass
 
 from errdiag._monitor import Monitor
+from errdiag._redaction import remember
 from errdiag._report import Refusal
 from errdiag._scan.cluster.code import Code
+from errdiag._scan.fingerprints import Fingerprints
 from errdiag._scan.job import Job
 from errdiag._scan.loading import load_first
 from errdiag._scan.map_scan import MapScan
@@ -34,6 +36,9 @@ class News:
     stopped_at: int | None
     error: Refusal | None
     is_idle: bool
+    is_unstable: bool
+    memory_growth: float
+    fingerprints: Fingerprints
 
 
 class _Collector(Monitor):
@@ -62,6 +67,7 @@ class NodeScan:
             self._copy = tempfile.TemporaryDirectory(prefix="errdiag-")
             job = self._code.unpack(bundle, os.path.realpath(self._copy.name), job)
         os.chdir(job.directory)
+        remember(job.config.scan.args)
         remember_start_directory()
         # The driver's import paths may be those of another Python.
         self._pool = Pool(dataclasses.replace(job, import_paths=()), self._monitor)
@@ -70,6 +76,7 @@ class NodeScan:
         except TargetRefused as error:
             return Refused(error.message, error.hint, error.user_traceback)
         self._state = ScanState(Scope(loaded.info, job.config, None), None)
+        self._state.admit(loaded.fingerprints)
         self._scan = MapScan(self._pool, self._state, loaded, seconds)
         self._scan.most_workers = min(self._scan.most_workers, self._cores)
         return loaded
@@ -88,7 +95,17 @@ class NodeScan:
         tally, state.tally = state.tally, Tally()
         said, self._monitor.said = self._monitor.said, []
         stop = (state.stop_reason, state.stopped_at, state.error)
-        return News(tally, said, state.notes, *stop, is_idle=scan.is_finished)
+        assert self._pool is not None
+        return News(
+            tally,
+            said,
+            state.notes,
+            *stop,
+            is_idle=scan.is_finished,
+            is_unstable=state.is_unstable,
+            memory_growth=self._pool.memory_growth(),
+            fingerprints=state.fingerprints,
+        )
 
     def close(self) -> None:
         if self._pool:

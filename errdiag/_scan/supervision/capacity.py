@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import os
 import re
 
@@ -16,10 +17,21 @@ def default_workers(memory_each: int) -> int:
     limits = [MOST_WORKERS, cores or 1]
     if len(quota := _numbers("/sys/fs/cgroup/cpu.max")) == 2:
         limits.append(math.ceil(quota[0] / quota[1]))
-    free = [kib * 1024 for kib in _numbers("/proc/meminfo", r"MemAvailable:\s*(\d+)")]
-    free += [allowed - memory_each for allowed in _memory_limits()]
-    limits += [1 + int(0.6 * spare / max(memory_each, 1)) for spare in free]
+    if (free := free_memory(memory_each)) is not None:
+        limits.append(1 + int(0.6 * free / max(memory_each, 1)))
     return max(min(limits), 1)
+
+
+def free_memory(in_use: int = 0) -> int | None:
+    """What the machine has left, or what our limit leaves beside `in_use`. Known on Linux only."""
+    free = [kib * 1024 for kib in _numbers("/proc/meminfo", r"MemAvailable:\s*(\d+)")]
+    return min(free + [allowed - in_use for allowed in _memory_limits()], default=None)
+
+
+def private_memory(pid: int) -> int | None:
+    """A process's resident bytes, less the pages of files, which the kernel can take back."""
+    pages = _numbers(f"/proc/{pid}/statm")
+    return (pages[1] - pages[2]) * mmap.PAGESIZE if pages and pages[1] else None
 
 
 def _memory_limits() -> list[int]:

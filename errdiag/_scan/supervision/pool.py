@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from errdiag._failure import Failure, Location
 from errdiag._monitor import Monitor
+from errdiag._redaction import remember
 from errdiag._scan.job import Job, TargetInfo
 from errdiag._scan.protocol import (
     BEAT,
@@ -31,7 +32,9 @@ from errdiag._scan.protocol import (
     Results,
     Say,
 )
+from errdiag._scan.supervision.capacity import private_memory
 from errdiag._scan.supervision.deaths import describe_crash, describe_hang, is_importing
+from errdiag._scan.supervision.memory import MemoryTrend
 from errdiag._scan.supervision.process import WorkerProcess
 from errdiag._stacks import choose_locations, claim_for_user, is_user_file
 from errdiag.errors import ProcessError
@@ -60,6 +63,8 @@ class Worker:
     seen: tuple[int, int] = (IDLE, 0)  # the position and beat that `waited` is for
     waited: float = 0.0
     was_importing: bool = False  # when this item's time first ran out
+    fetched: int = 0  # items of a map
+    memory: MemoryTrend = dataclasses.field(default_factory=MemoryTrend)
 
     def give(self, order: object) -> None:
         self.process.forget_output()
@@ -81,6 +86,7 @@ class Pool:
         self._selector = selectors.DefaultSelector()
         self._reaper: subprocess.Popen[bytes] | None = None
         self._watched_at = time.monotonic()
+        self._past_growth = 0.0
         self._depth = job.config.error_handling.exception_location_traceback_depth
 
     def start(self, environment: Mapping[str, str] | None = None) -> Worker:
@@ -107,8 +113,13 @@ class Pool:
             if worker in self.workers:
                 yield from self._attend(worker, elapsed)
 
+    def memory_growth(self) -> float:
+        """The most bytes that any worker, living or gone, has gained with every item."""
+        return max([self._past_growth, *(worker.memory.growth() for worker in self.workers)])
+
     def dismiss(self, worker: Worker) -> None:
         if worker in self.workers:
+            self._past_growth = self.memory_growth()
             self.workers.remove(worker)
             self._selector.unregister(worker.process.socket)
             worker.process.kill()
@@ -151,6 +162,8 @@ class Pool:
                 yield worker, self._bury(worker, failure)
         else:
             process.trim_output()
+            if worker.info and worker.info.style in ("stream", "loader"):
+                worker.memory.add(process.pulse[POSITION], private_memory(process.pid))
 
     def _interpret(
         self, worker: Worker, message: object
@@ -160,6 +173,7 @@ class Pool:
                 return message
             case Loaded():
                 worker.info, worker.step_at = message.info, message.step_at
+                remember(message.secrets)
                 for root in message.user_roots:
                     claim_for_user(root)
                 return message
@@ -170,6 +184,9 @@ class Pool:
                 return message
             case Results():
                 worker.is_busy = not message.finished
+                if worker.info and worker.info.style == "map":
+                    worker.fetched += message.tally.checked
+                    worker.memory.add(worker.fetched, private_memory(worker.process.pid))
                 return message
             case Say():
                 self._monitor.say(message.text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -97,7 +98,9 @@ class WorkerProcess:
         descriptor = self._output.fileno()
         start = max(os.fstat(descriptor).st_size - _OUTPUT_KEPT, 0)
         recent = os.pread(descriptor, _OUTPUT_KEPT, start)
-        return (self._earlier_output + recent)[-_OUTPUT_KEPT:].decode("utf-8", "replace")
+        text = (self._earlier_output + recent)[-_OUTPUT_KEPT:].decode("utf-8", "replace")
+        # The word that the cut has split may be the end of a secret.
+        return re.sub(r"^\S+", "", text) if len(recent) == _OUTPUT_KEPT else text
 
     def trim_output(self) -> None:
         """Keep a chatty dataset from filling the disk."""

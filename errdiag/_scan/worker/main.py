@@ -14,14 +14,19 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
 from errdiag._capture import failure_from_exception, format_traceback
+from errdiag._redaction import redacted, remember, secrets_in
 from errdiag._scan.protocol import DUMP_SIGNAL, IDLE, POSITION, Loaded, Refused
 from errdiag._scan.steps.compile_clock import exclude_compilation
 from errdiag._scan.worker import seeding
 from errdiag._scan.worker.examiner import Examiner
+from errdiag._scan.worker.input_files import InputFiles
 from errdiag._scan.worker.map_loop import serve_map
+from errdiag._scan.worker.orders import orders_of
 from errdiag._scan.worker.session import ControllerGone, Session
 from errdiag._scan.worker.stream_loop import serve_stream
 from errdiag._scan.worker.target import load_checks, load_target
+from errdiag._scan.worker.training_guard import TrainingGuard
+from errdiag._scan.worker.withheld import ever_withheld, just_withheld
 from errdiag._stacks import is_our_file, is_user_file, remember_start_directory, user_roots
 from errdiag.errors import ErrdiagError
 
@@ -46,7 +51,7 @@ def main() -> NoReturn:
             raise
         except BaseException as error:
             session.pulse[POSITION] = IDLE
-            session.send(_refusal(error, session.job.target, is_loaded))
+            session.send(redacted(_refusal(error, session.job.target, is_loaded)))
         session.receive()
     atexit._run_exitfuncs()  # the user's clean-up runs; a framework's slow teardown need not
     _exit(0)
@@ -54,6 +59,9 @@ def main() -> NoReturn:
 
 def _load(session: Session) -> Callable[[], None]:
     job = session.job
+    remember(job.config.scan.args)
+    guard = TrainingGuard(job.target, job.started, functools.partial(_refuse_at_once, session))
+    files = InputFiles(with_data=job.digests_data)
     seeding.seed_when_imported(job.config.scan.seed or 0)
     exclude_compilation(session)
     target = load_target(job)
@@ -63,14 +71,28 @@ def _load(session: Session) -> Callable[[], None]:
         from errdiag._scan.worker.step_loop import StepLoop
 
         serve = StepLoop(session, target, examiner).serve
+    elif target.info.style == "map":
+        serve = functools.partial(serve_map, session, target, examiner, files)
     else:
-        loop = serve_map if target.info.style == "map" else serve_stream
-        serve = functools.partial(loop, session, target, examiner)
+        serve = functools.partial(serve_stream, session, target, examiner)
+    guard.loaded()
+    just_withheld()  # forget what loading has asked for
+    if target.info.has_sample_indices:
+        examiner.tally.withheld.update(ever_withheld())
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = peak if sys.platform == "darwin" else peak * 1024
-    session.send(Loaded(target.info, memory, user_roots(), target.step_at))
+    fingerprints = files.new_modules() | files.data_files() | orders_of(target.dataset)
+    secrets = dict(secrets_in(os.environ))
+    session.send(Loaded(target.info, memory, user_roots(), target.step_at, fingerprints, secrets))
     return serve
+
+
+def _refuse_at_once(session: Session, refused: Refused) -> NoReturn:
+    """None of the user's `finally` blocks or exit handlers runs."""
+    with contextlib.suppress(ControllerGone):
+        session.send(refused)
+    _exit(1)
 
 
 def _refusal(error: BaseException, target: str, is_loaded: bool) -> Refused:

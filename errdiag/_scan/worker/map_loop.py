@@ -7,23 +7,32 @@ import sys
 import time
 from typing import Any
 
+from errdiag._capture import chain_of
 from errdiag._classify import is_break_request
 from errdiag._config.error_handling import backoff_seconds
 from errdiag._scan.protocol import POSITION, FetchOrder, Results
 from errdiag._scan.worker.debugger import debug_fetch
 from errdiag._scan.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._scan.worker.input_files import InputFiles
+from errdiag._scan.worker.orders import orders_of
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.target import Target
+from errdiag._scan.worker.withheld import ever_withheld, just_withheld
 
 _NOT_FETCHED = None
+#: Their errors derive from no OSError.
+_NETWORK_LIBRARIES = (
+    *("aiohttp", "http.client", "httpcore", "httpx", "urllib3", "grpc", "fsspec", "redis"),
+    *("azure.core", "botocore", "gcsfs", "google.api_core", "google.auth", "minio", "s3transfer"),
+)
 
 
-def serve_map(session: Session, target: Target, examiner: Examiner) -> None:
+def serve_map(session: Session, target: Target, examiner: Examiner, files: InputFiles) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # as in a DataLoader's workers
     examiner.collect_warnings()
-    while True:
+    for turn in itertools.count():
         order: FetchOrder = session.receive()
         time.sleep(order.delay)
         if order.under_debugger:
@@ -31,14 +40,24 @@ def serve_map(session: Session, target: Target, examiner: Examiner) -> None:
             results = examiner.results([], 0.0)
         else:
             results = _fetch(order, target.dataset, session, examiner)
-        results.finished = True
+        results.finished, results.fingerprints = True, files.new_modules()
+        if turn == 0:  # a dataset may shuffle at its first fetch
+            orders = orders_of(target.dataset, target.info.length)
+            results.fingerprints |= {f"{key}, once in use,": d for key, d in orders.items()}
         session.send(results)
 
 
 def _fetch(order: FetchOrder, dataset: Any, session: Session, examiner: Examiner) -> Results:
     pulse, seed, clock = session.pulse, session.job.config.scan.seed, time.perf_counter
-    examine = examiner.examine
+    examine, skips = examiner.examine, bool(ever_withheld())
     done: list[int] = []
+
+    def was_withheld(index: int) -> bool:
+        """What came in its place is another sample, which is judged under its own index."""
+        if is_withheld := bool(just_withheld()):
+            examiner.tally.withheld.add(index)
+        return is_withheld
+
     session.restart_clock()
     started = before = clock()
     deadline = started + REPORT_SECONDS
@@ -49,9 +68,10 @@ def _fetch(order: FetchOrder, dataset: Any, session: Session, examiner: Examiner
         sample, failed = _NOT_FETCHED, None
         try:
             sample = dataset[index]
-            examine(index, sample)
+            if not (skips and was_withheld(index)):
+                examine(index, sample)
         except BaseException as error:
-            failed = error
+            failed = None if skips and was_withheld(index) else error
         if failed is not None:  # outside the handler, or each retry would chain to this error
             _retry(failed, sample, index, dataset, session, examiner)
         done.append(index)
@@ -85,9 +105,32 @@ def _retry(
             again = dataset[index]
             examiner.examine(index, again)
         except BaseException as next_error:
-            error, sample = next_error, again
+            if _is_io_fault(error) or not _is_io_fault(next_error):  # keep the graver of the two
+                error, sample = next_error, again
         else:
-            failure = examiner.describe(error, "flaky")
-            examiner.add_exception(error, index, failure=failure, sample=sample)
+            _add_unrepeated(error, sample, index, examiner)
             return
     examiner.add_exception(error, index, sample=sample)
+
+
+def _add_unrepeated(error: BaseException, sample: Any, index: int, examiner: Examiner) -> None:
+    """Storage and networks falter now and then. Any other passing error is one of the code's."""
+    if _is_io_fault(error):
+        examiner.add_exception(
+            error, index, failure=examiner.describe(error, "flaky"), sample=sample
+        )
+    else:
+        examiner.add_exception(error, index, sample=sample)
+        for group in examiner.touched[-1:]:
+            group.unconfirmed.add(index)
+
+
+def _is_io_fault(error: BaseException) -> bool:
+    return any(
+        isinstance(link, OSError | EOFError)
+        or any(
+            base.__name__ == "TimeoutError" or base.__module__.startswith(_NETWORK_LIBRARIES)
+            for base in type(link).__mro__
+        )
+        for link in chain_of(error)
+    )

@@ -12,7 +12,16 @@ from typing import Any
 
 from errdiag._failure import Failure
 from errdiag._scan.job import Job
-from errdiag._scan.protocol import BEAT, PAUSES, Investigating, encode, map_pulse, take_messages
+from errdiag._scan.protocol import (
+    BEAT,
+    PAUSES,
+    Investigating,
+    Results,
+    encode,
+    map_pulse,
+    take_messages,
+)
+from errdiag._scan.worker.withheld import just_withheld
 
 
 class ControllerGone(BaseException):
@@ -35,6 +44,8 @@ class Session:
     def send(self, message: object) -> None:
         if os.getpid() != self._pid:  # a child that the user's code forked has wandered in here
             os._exit(0)
+        if isinstance(message, Results):
+            message.tally.withheld.update(just_withheld())
         try:
             self._socket.sendall(encode(message))
         except OSError:
