@@ -60,9 +60,10 @@ _MEMORY = (
             "'out of memory'",
             "resource_exhausted",
             "_bfc) ran out of memory",
+            "computation: out of memory",
         ),
         _DEVICE_MEMORY,
-        pattern=r"(?:cuda|hip|cublas|_bfc).{0,40}(?:memory|alloc)"
+        pattern=r"(?:cuda|hip|cublas|_bfc|computation:).{0,40}(?:memory|alloc)"
         r"|resource_exhausted.{0,200}(?:memory|alloc|\boom\b|reserve)",
         standalone=True,
     ),

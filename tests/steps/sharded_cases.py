@@ -1,6 +1,8 @@
 """Steps on a mesh of four devices. The count is fixed when JAX starts, so test_jax_meshes.py runs
 this file's tests in a process of their own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from errdiag._scan.steps.for_jax.interpreter import Interpreter
 jax.config.update("jax_num_cpu_devices", 4)
 GRID = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
 BOTH = ("b", "a")
+use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
 
 
 @pytest.mark.parametrize(
@@ -30,6 +33,7 @@ BOTH = ("b", "a")
         lambda x: jax.lax.ppermute(x, "b", [(0, 1)]),
         lambda x: jax.lax.all_to_all(x, "a", 1, 0, tiled=True),
         lambda x: jax.lax.all_to_all(x, "b", 0, 1),
+        jax.vmap(lambda x: x + jax.lax.psum(x, ("v", "a")) * jax.lax.pmin(x, "v"), axis_name="v"),
         lambda x: jax.lax.cond(jax.lax.axis_index(BOTH) == 1, jnp.negative, jnp.abs, x),
     ],
 )
@@ -78,20 +82,27 @@ def test_pmap():
     scan(step, lambda: jnp.full((4, 3), 0.2), batches(y=0)).assert_born("backward")
 
 
+def test_an_index_inside_pmap_with_an_operand_that_is_not_mapped():
+    mean = jax.pmap(lambda w, b: jax.lax.pmean(lookup(w, b), "i"), "i", in_axes=(None, 0))
+    scanned = scan(lambda w, b: (w, mean(w, b).mean()), lambda: jnp.arange(3.0), batches(ids=3))
+    assert scanned.caveats == []
+    scanned.assert_born("forward", "out-of-bounds")
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_state_comes_back_sharded(kind):
     mesh = jax.make_mesh((4,), ("data",), axis_types=(kind,))
     rows = NamedSharding(mesh, P("data"))
     shardings = []
 
-    @jax.jit(donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0)
     def update(w, y):
         loss, grads = jax.value_and_grad(lambda w: jnp.sqrt(w * y).sum())(w)  # born
         return w - 0.01 * grads, loss
 
     def step(w, batch):
         shardings.append(w.sharding)
-        with jax.set_mesh(mesh):
+        with use_mesh(mesh):
             w, loss = update(w, jax.device_put(batch["y"], rows))
             return w * 1, loss
 

@@ -1,14 +1,19 @@
 """The line and the pass to blame, through each of JAX's transformations."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from command import ROOT
+from jax import export
 from steps.jax_training import as_written, donating, training
 from steps.stepping import batches, scan
 
 from errdiag._scan.steps.for_jax import hooks
+from errdiag._scan.steps.for_jax.self_check import what_cannot_be_checked
 
 
 def log_of_zero(w, b):
@@ -180,13 +185,21 @@ def power_in_a_cond(w, b):
     return jax.lax.cond(b["y"].sum() > 0, root, jnp.sin, b["y"] * w.sum()).sum()
 
 
+def shared_by_a_named_vmap(w, b):
+    def centred(x, y):
+        size = jnp.sqrt(x @ w * y)  # born
+        return size - jax.lax.pmean(size, "batch") * jax.lax.pmax(y, "batch")
+
+    return jax.vmap(centred, axis_name="batch")(b["x"], b["y"]).sum()
+
+
 def in_a_custom_vjp(w, b):
     @jax.custom_vjp
     def same(v):
         return v
 
     same.defvjp(lambda v: (v, v), lambda v, g: (g / v,))  # born
-    return same(b["y"] * w.sum()).sum()  # born
+    return same(b["y"] * w.sum()).sum()
 
 
 BACKWARD = [
@@ -195,6 +208,7 @@ BACKWARD = [
     root_in_a_scan,
     arccos_at_one,
     power_in_a_cond,
+    shared_by_a_named_vmap,
     in_a_custom_vjp,
 ]
 
@@ -335,12 +349,51 @@ def test_a_step_that_raises_on_a_nan_is_told_where_it_was_born():
     assert failure.context["origin"].endswith(f"test_jax_origins.py:{line}")
 
 
-def test_a_step_compiled_ahead_of_time_is_reported_without_a_line():
-    step, init = training(log_of_zero)
+def past_the_end(w, b):
+    return w[b["ids"]].sum()  # born
+
+
+@pytest.mark.parametrize(
+    ("loss", "fault", "rule"),
+    [(log_of_zero, {"y": 0}, "non-finite"), (past_the_end, {"ids": 3}, "out-of-bounds")],
+)
+def test_a_step_compiled_ahead_of_time(loss, fault, rule):
+    hooks.prepare()  # as a worker does when JAX is imported
+    step, init = training(loss, wrap=donating)
     compiled = step.lower(init(), batches()[0]).compile()
-    scanned = scan(lambda state, batch: compiled(state, batch), init, batches(y=0))
-    assert "No line was found" in scanned.only_failure().message
-    assert "ahead of time" in scanned.caveats[0]
+    scanned = scan(lambda state, batch: compiled(state, batch), init, batches(**fault))
+    scanned.assert_born("forward", rule)
+
+
+def test_an_exported_function_is_said_to_be_unchecked():
+    exported = export.export(jax.jit(past_the_end))(jnp.ones(3), batches()[0])
+    scanned = scan(lambda w, b: (w, exported.call(w, b)), lambda: jnp.ones(3), batches())
+    scanned.assert_healthy()
+    assert any("an exported function" in caveat for caveat in scanned.caveats)
+
+
+def test_the_hooks_fit_this_jax():
+    assert what_cannot_be_checked.__wrapped__() == []
+
+
+@pytest.mark.parametrize(
+    ("hook", "idle", "unchecked"),
+    [
+        ("observe_compiled_calls", lambda _: None, ["Indices out of range", "Recompilation"]),
+        ("intercepting", contextlib.nullcontext, ["The line of a NaN"]),
+        ("OLDEST", (99, 0, 0), ["Indices, recompilation and lines may be missed"]),
+    ],
+)
+def test_a_hook_that_silently_does_nothing_is_noticed(monkeypatch, hook, idle, unchecked):
+    monkeypatch.setattr(hooks, hook, idle)
+    lines = what_cannot_be_checked.__wrapped__()
+    assert len(lines) == len(unchecked)
+    assert all(map(str.startswith, lines, unchecked))
+
+
+def test_the_oldest_jax_is_the_declared_one():
+    floor = ".".join(map(str, hooks.OLDEST))
+    assert f'"jax>={floor}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_a_jax_whose_hooks_have_changed_still_reports_and_goes_on(monkeypatch):

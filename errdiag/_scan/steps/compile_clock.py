@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Any
@@ -9,8 +10,6 @@ from typing import Any
 from errdiag._scan.import_hooks import when_imported
 from errdiag._scan.steps.contract import Watchdog
 
-_JAX_EVENTS = "/jax/core/compile/"
-_JAX_TRACING = f"{_JAX_EVENTS}jaxpr_trace_duration"
 # Tracing runs the user's Python, which may never return: after this long the timeout runs again.
 LONGEST_TRACING = 60.0
 
@@ -77,19 +76,13 @@ def seconds_compiling() -> float:
     return _CLOCK.seconds
 
 
-def _listen_to_jax(jax: Any) -> None:
-    def started(event: str, *_: Any, **__: Any) -> None:
-        if event.startswith(_JAX_EVENTS):
-            _CLOCK.start(tracing=event == _JAX_TRACING)
+def _listen_to_jax(_: Any) -> None:
+    """This runs inside the user's `import jax`. A step scan reports hooks that do not fit."""
+    with contextlib.suppress(Exception):
+        from errdiag._scan.steps.for_jax import hooks
 
-    def ended(event: str, *_: Any, **__: Any) -> None:
-        if event.startswith(_JAX_EVENTS):
-            _CLOCK.stop()
-
-    # Releases that do not announce a compilation's start have it counted as the step's own time.
-    if hasattr(jax.monitoring, "register_scalar_listener"):
-        jax.monitoring.register_scalar_listener(started)
-        jax.monitoring.register_event_duration_secs_listener(ended)
+        hooks.prepare()
+        hooks.listen_to_compilation(lambda tracing: _CLOCK.start(tracing=tracing), _CLOCK.stop)
 
 
 def _listen_to_torch(dynamo: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from errdiag._scan.steps.arrays import is_inexact
 from errdiag._scan.steps.for_jax import indexing
+from errdiag._scan.steps.for_jax.hooks.primitives import INDEXING
 from errdiag._scan.steps.for_jax.host import HostArray
 from errdiag._scan.steps.for_jax.values import Primitive, Value
 from errdiag._scan.steps.provenance import Origin
@@ -28,10 +29,10 @@ class Disturber:
 
     def operate(self, step: Primitive, operands: list[Value], results: list[Any]) -> list[Value]:
         arrays = [operand.array for operand in operands]
-        if step.name in indexing.INDEXING and indexing.is_silent(step, results[0].dtype):
+        if step.name in INDEXING and indexing.is_silent(step, results[0].dtype):
             fault = indexing.describe_fault(step, arrays)
             if fault and (site := step.scope.site()).line:
-                name = "fill" if indexing.fills(step) else "clamp"
+                name = "fill" if indexing.lookup_of(step).fills else "clamp"
                 self.faults.setdefault(site.line, Origin("index", name, False, site, example=fault))
                 if site.line == self._line:
                     return [Value(_disturbed(step, arrays, results[0]))]

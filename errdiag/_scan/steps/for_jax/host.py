@@ -32,8 +32,9 @@ class HostArray(NamedTuple):
             keys = jax.random.wrap_key_data(data, impl=self.key_type)
             return keys if sharding is None else jax.device_put(keys, sharding)
         array = jax.device_put(data, sharding)
-        if weak:  # JAX has no stable way to do this; without it, the step is compiled once more
-            with contextlib.suppress(Exception):
-                convert = jax.lax.convert_element_type_p
-                return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        if weak:
+            with contextlib.suppress(Exception):  # without it, the step is compiled once more
+                from errdiag._scan.steps.for_jax import hooks  # here, as a rollback needs no hook
+
+                return hooks.weakly_typed(array)
         return array

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from errdiag._scan.steps.arrays import type_text
+from errdiag._scan.steps.for_jax.hooks.primitives import INDEXING, Lookup
 from errdiag._scan.steps.for_jax.host import HostArray
 from errdiag._scan.steps.for_jax.values import Primitive
-
-INDEXING = frozenset({"gather", "dynamic_slice", "dynamic_update_slice"})
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_Mode = jax.lax.GatherScatterMode
 
 
 class Starts(NamedTuple):
@@ -35,37 +30,23 @@ def is_silent(step: Primitive, dtype: Any) -> bool:
     """Whether a bad index here gives a finite value that the user did not ask for."""
     if step.name not in INDEXING or step.scope.backward:
         return False
-    mode = step.params.get("mode")
-    if fills(step):  # floats are filled with NaN, which shows in the results
-        return _has_default_fill(step, dtype)
-    if mode == _Mode.PROMISE_IN_BOUNDS:
-        return True
-    functions = {at.function for at in step.scope.own_frames() if at.file.startswith(_JAX_FOLDER)}
-    if "get" in functions:  # x.at[i].get(mode="clip")
-        return False
-    # vmap turns x[i] into a gather that clips; any other such gather was asked to.
-    return mode is None or any(name.lstrip("_").startswith("dynamic_") for name in functions)
+    lookup = lookup_of(step)
+    if lookup.fills:  # floats are filled with NaN, which shows in the results
+        return _has_default_fill(lookup, dtype)
+    return lookup.clamps_unasked(step.scope.own_frames())
 
 
-def fills(step: Primitive) -> bool:
-    return bool(step.params.get("mode") == _Mode.FILL_OR_DROP)
-
-
-def index_operands(step: Primitive, operands: Sequence[Any]) -> Sequence[Any]:
-    return operands[2:] if step.name == "dynamic_update_slice" else operands[1:]
+def lookup_of(step: Primitive) -> Lookup:
+    return Lookup(step.name, step.params)
 
 
 def starts_of(step: Primitive, shapes: Sequence[Any], indices: Sequence[Any]) -> list[Starts]:
     """`shapes` are those of all the operands. The indices may be NumPy's, JAX's or traced."""
-    if step.name == "gather":
-        axes = step.params["dimension_numbers"].start_index_map
-        indices = [indices[0][..., column] for column in range(len(axes))]
-    else:
-        axes = range(len(indices))
-    window = shapes[1] if step.name == "dynamic_update_slice" else step.params["slice_sizes"]
+    lookup = lookup_of(step)
+    window = lookup.window(shapes)
     return [
         Starts(axis, values, shapes[0][axis] - window[axis])
-        for axis, values in zip(axes, indices, strict=True)
+        for axis, values in lookup.starts(indices)
     ]
 
 
@@ -88,10 +69,8 @@ def spoiled_elements(step: Primitive, operands: Sequence[Any], shape: Sequence[i
     """A mask, which broadcasts to the result's `shape`, of what was read with a bad index."""
     all_starts = _concrete_starts(step, operands)
     outside = np.any([starts.outside() for starts in all_starts], axis=0)
-    if step.name == "gather":
-        return np.expand_dims(outside, step.params["dimension_numbers"].offset_dims)
-    if step.name == "dynamic_slice":
-        return outside
+    if not (lookup := lookup_of(step)).writes:
+        return np.expand_dims(outside, tuple(lookup.window_axes))
     written = np.zeros(shape, bool)
     corners = (int(np.clip(starts.values, 0, starts.last)) for starts in all_starts)
     sizes = np.shape(operands[1])
@@ -100,12 +79,12 @@ def spoiled_elements(step: Primitive, operands: Sequence[Any], shape: Sequence[i
 
 
 def _concrete_starts(step: Primitive, operands: Sequence[Any]) -> list[Starts]:
-    indices = [HostArray.of(index).data for index in index_operands(step, operands)]
+    indices = [HostArray.of(index).data for index in lookup_of(step).index_operands(operands)]
     return starts_of(step, [np.shape(operand) for operand in operands], indices)
 
 
-def _has_default_fill(step: Primitive, dtype: Any) -> bool:
+def _has_default_fill(lookup: Lookup, dtype: Any) -> bool:
     if not (isinstance(dtype, np.dtype) and dtype.kind in "iu"):
         return False
     limits = np.iinfo(dtype)
-    return step.params["fill_value"] in (None, limits.min if dtype.kind == "i" else limits.max)
+    return lookup.fill_value in (None, limits.min if dtype.kind == "i" else limits.max)

@@ -11,7 +11,7 @@ import numpy as np
 
 from errdiag._scan.steps.arrays import kind_of
 from errdiag._scan.steps.for_jax import hooks, shards
-from errdiag._scan.steps.for_jax.hooks import Program, Scope
+from errdiag._scan.steps.for_jax.hooks import Program, Scope, primitives
 from errdiag._scan.steps.for_jax.host import HostArray
 from errdiag._scan.steps.for_jax.values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
@@ -95,16 +95,26 @@ class Interpreter:
                     self._run(mapped.body, own, step.scope) for own in lockstep.split(operands)
                 ]
                 return (yield from lockstep.run(bodies))
-        if step.name in shards.COLLECTIVES:
-            return (yield shards.Request(step, operands))
-        if step.name in hooks.PLACEMENTS:
+        if step.name in primitives.COLLECTIVES:
+            return (yield from self._collective(step, operands))
+        if step.name in primitives.PLACEMENTS:
             return operands
-        return [] if step.name in hooks.PRINTS else self._operate(step, operands)
+        return [] if step.name in primitives.PRINTS else self._operate(step, operands)
 
     def _operate(self, step: Primitive, operands: list[Value]) -> list[Value]:
         arrays = [operand.array for operand in operands]
         results = hooks.bind_unsharded(step.primitive, step.params, arrays)
         return self._observer.operate(step, operands, results)
+
+    def _collective(self, step: Primitive, operands: list[Value]) -> Running:
+        def reduced(value: Value) -> Value:
+            plain = primitives.plain_reduction(step.name, axes, value.array)
+            return self._operate(Primitive(*plain, step.scope), [value])[0]
+
+        if axes := primitives.array_axes(step.name, step.params):
+            operands = list(map(reduced, operands))
+        request = shards.Request(step, operands)
+        return (yield request) if request.collective.mesh_axes else operands
 
     def _scan(self, scan: hooks.Scan, operands: list[Value], scope: Scope) -> Running:
         end = scan.fixed + scan.carried
@@ -166,7 +176,7 @@ def _last_uses(jaxpr: Any) -> list[list[Any]]:
 def _unsharded(array: Any) -> Any:
     if kind_of(array) != "jax" or not getattr(array, "committed", False):
         return array
-    is_plain = isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
+    is_plain = not isinstance(array.sharding, jax.sharding.NamedSharding)
     return array if is_plain and array.devices() == {jax.devices()[0]} else _moved(array, None)
 
 

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from errdiag._scan.steps.arrays import count_non_finite, is_inexact, is_reference, surely_finite
 from errdiag._scan.steps.for_jax import hooks, indexing
+from errdiag._scan.steps.for_jax.hooks import primitives
 from errdiag._scan.steps.for_jax.values import Primitive, Value
 from errdiag._scan.steps.inputs import Inputs
 from errdiag._scan.steps.provenance import (
@@ -24,24 +24,6 @@ from errdiag._scan.steps.provenance import (
     only_label,
     side_by_side,
 )
-
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    complex conj cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor igamma igamma_grad_a
-    igammac imag integer_pow lgamma log log1p logistic max min mul neg nextafter one_minus_square
-    polygamma pow real regularized_incomplete_beta rem round rsqrt sign sin sinh sqrt square sub
-    tan tanh zeta""".split()  # noqa: SIM905
-)
-_CONVERSIONS = frozenset(
-    {"convert_element_type", "copy", "name", "reduce_precision", "stage", "stop_gradient"}
-)
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier
-    pad reshape rev scatter select_n slice split squeeze stack tile transpose
-    unstack""".split()  # noqa: SIM905
-)
-_REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
-_RUNNING_TOTALS = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
 
 
 class JaxOrigins:
@@ -77,8 +59,8 @@ class JaxOrigins:
             arrays,
             functools.cache(step.scope.site),
             backward=step.scope.backward,
-            elementwise=step.name in _ELEMENTWISE or step.name in _CONVERSIONS,
-            moves=step.name in _MOVES or step.name in _CONVERSIONS,
+            elementwise=step.name in primitives.ELEMENTWISE or step.name in primitives.CONVERSIONS,
+            moves=step.name in primitives.MOVES or step.name in primitives.CONVERSIONS,
             index_fault=lambda: indexing.describe_fault(step, arrays),
         )
         inherited = _inherited(step, operands, results)
@@ -100,30 +82,29 @@ def _inherited(step: Primitive, operands: list[Value], results: list[Any]) -> Se
     labels = [operand.labels for operand in operands]
     if all(some is None for some in labels):
         return [0] * len(results)
-    if name in _ELEMENTWISE or name in _CONVERSIONS:
+    if name in primitives.ELEMENTWISE or name in primitives.CONVERSIONS:
         return [side_by_side(labels)]
-    if name in _MOVES:
+    if name in primitives.MOVES:
         # A gather may fill in a NaN of its own.
-        label = None if name == "gather" else only_label(labels)
+        label = None if name == primitives.GATHER else only_label(labels)
         return _moved(step, operands) if label is None else [label] * len(results)
-    if name in _REDUCTIONS:
-        return [along(labels[0], params["axes"], keep=False)]
-    if name in _RUNNING_TOTALS:
-        return [along(labels[0], [params["axis"]])]
-    if name == "dot_general":
-        return [_through_product(labels, operands, params["dimension_numbers"])]
-    if name == "scatter-add" and only_label(labels) is None:
-        arrays = _labels_as_floats(operands)
-        merged = jax.lax.scatter_max(*arrays, params["dimension_numbers"], mode=params["mode"])
+    if name in primitives.REDUCTIONS:
+        return [along(labels[0], primitives.mixed_axes(params), keep=False)]
+    if name in primitives.RUNNING_TOTALS:
+        return [along(labels[0], primitives.mixed_axes(params))]
+    if name == primitives.MATRIX_PRODUCT:
+        return [_through_product(labels, operands, primitives.product_axes(params))]
+    if name == primitives.SCATTER_ADD and only_label(labels) is None:
+        merged = primitives.scatter_greatest(params, _labels_as_floats(operands))
         return [np.asarray(merged).astype(np.uint16)]
-    if name == "scatter-add":
+    if name == primitives.SCATTER_ADD:
         return [greatest(labels)]
     return [nearest(labels, np.shape(result)) for result in results]
 
 
 def _moved(step: Primitive, operands: list[Value]) -> list[Labels]:
     """The operation itself shows where the labels go."""
-    params = step.params | ({"fill_value": 0} if step.name == "gather" else {})
+    params = primitives.filling_with_zero(step.name, step.params)
     results = hooks.bind_unsharded(step.primitive, params, _labels_as_floats(operands))
     return [np.asarray(result).astype(np.uint16) for result in results]
 

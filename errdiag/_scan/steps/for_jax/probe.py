@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 
 from errdiag._scan.steps.for_jax import hooks, indexing
-from errdiag._scan.steps.for_jax.hooks import Program, Scope
-from errdiag._scan.steps.for_jax.shards import COLLECTIVES
+from errdiag._scan.steps.for_jax.hooks import Program, Scope, primitives
 from errdiag._scan.steps.for_jax.values import Primitive
 
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_OF_INTEREST = primitives.INDEXING | primitives.OPAQUE
 _LARGEST_OPERAND = 1 << 14  # of a product that is worth computing twice
 
 Known = list[Any]  # traced values, with None for each that the probe does not compute
@@ -40,9 +39,10 @@ class Probe:
     def __init__(self, closed_jaxpr: Any, operands: Sequence[Any]) -> None:
         self.places: list[Scope] = []
         self.unchecked: list[Scope] = []  # the model itself computes their indices
+        self.opaque: list[Scope] = []  # calls of programs whose operations cannot be seen
         self._numbers: dict[tuple[int, ...], int] = {}
         arrays = [
-            operand if isinstance(aval, jax.core.ShapedArray) else None
+            operand if hooks.is_array_type(aval) else None
             for aval, operand in zip(closed_jaxpr.in_avals, operands, strict=True)
         ]
 
@@ -54,9 +54,10 @@ class Probe:
     @staticmethod
     def is_needed(closed_jaxpr: Any) -> bool:
         return any(
-            _is_silent(equation, Scope.nowhere().enter(equation))
+            equation.primitive.name in primitives.OPAQUE
+            or _is_silent(equation, Scope.nowhere().enter(equation))
             for equation in hooks.all_equations(closed_jaxpr.jaxpr)
-            if equation.primitive.name in indexing.INDEXING
+            if equation.primitive.name in _OF_INTEREST
         )
 
     def __call__(self, operands: Sequence[Any]) -> Extremes:
@@ -82,7 +83,8 @@ class Probe:
     def _apply(self, equation: Any, operands: Known, outer: Scope) -> _Results:
         name = equation.primitive.name
         structure = hooks.structure_of(equation.primitive, equation.params)
-        scope = outer.enter(equation) if structure or name in indexing.INDEXING else outer
+        inner = hooks.programs_in(equation.params)
+        scope = outer.enter(equation) if inner or name in _OF_INTEREST else outer
         match structure:
             case _ if scope.backward:
                 return _Results([], {})
@@ -97,17 +99,18 @@ class Probe:
             case hooks.ShardMap() as mapped:
                 return self._shard_map(mapped, operands, scope)
         extremes = self._check(equation, operands, scope) if _is_silent(equation, scope) else {}
-        if name in hooks.PLACEMENTS and name != "reshard":
-            return _Results(operands, {})
+        self._skipped(inner, scope)  # of an operation whose structure is not known
+        if name in primitives.OPAQUE:
+            self.opaque.append(scope)
+        if (results := primitives.run_unchecked(name, equation.params, operands)) is not None:
+            return _Results(results, {})
         if any(operand is None for operand in operands) or _is_left_out(equation):
             return _Results([], extremes)
-        if name == "psum_invariant":  # it needs the checks that the probe's shard_map turns off
-            return _Results(list(jax.lax.psum(operands, equation.params["axes"])), {})
         return _Results(hooks.bind_as_written(equation, operands), extremes)
 
     def _check(self, equation: Any, operands: Known, scope: Scope) -> Extremes:
         step = Primitive(equation.primitive, equation.params, scope)
-        indices = indexing.index_operands(step, operands)
+        indices = indexing.lookup_of(step).index_operands(operands)
         if any(index is None for index in indices):
             self.unchecked.append(scope)
             return {}
@@ -158,16 +161,22 @@ class Probe:
         def test(state: _Results) -> Any:
             return self._run(loop.test, for_test + state.values, scope).values[0]
 
+        def tested(state: _Results) -> _Results:
+            """With the bad indices of the test itself."""
+            more = self._run(loop.test, for_test + state.values, scope).extremes
+            return _Results(state.values, _merged(state.extremes, more))
+
         def body(state: _Results) -> _Results:
             values, extremes = self._run(loop.body, for_body + state.values, scope)
-            return _Results(_carry(state.values, values, lost), _merged(state.extremes, extremes))
+            return _Results(
+                _carry(state.values, values, lost), _merged(tested(state).extremes, extremes)
+            )
 
         going = test(_Results(first, {}))
         if going is None or jnp.ndim(going):
-            return self._skipped([loop.body], scope)
+            return self._skipped([loop.test, loop.body], scope)
         zeros = jax.tree.map(jnp.zeros_like, body(_Results(first, {})).extremes)
-        results: _Results = jax.lax.while_loop(test, body, _Results(first, zeros))
-        return results
+        return tested(jax.lax.while_loop(test, body, _Results(first, zeros)))
 
     def _shard_map(self, mapped: hooks.ShardMap, operands: Known, scope: Scope) -> _Results:
         def body(*own: Any) -> Extremes:
@@ -189,22 +198,21 @@ class Probe:
             for equation in hooks.all_equations(program.jaxpr):
                 if _is_silent(equation, inner := scope.enter(equation)):
                     self.unchecked.append(inner)
+                elif equation.primitive.name in primitives.OPAQUE:
+                    self.opaque.append(inner)
         return _Results([], {})
 
 
 def _is_silent(equation: Any, scope: Scope) -> bool:
     step = Primitive(equation.primitive, equation.params, scope)
-    is_indexing = step.name in indexing.INDEXING
+    is_indexing = step.name in primitives.INDEXING
     return is_indexing and indexing.is_silent(step, equation.invars[0].aval.dtype)
 
 
 def _is_left_out(equation: Any) -> bool:
-    name: str = equation.primitive.name
-    if name in _PRODUCTS:
+    if equation.primitive.name in primitives.PRODUCTS:
         return any(math.prod(atom.aval.shape) > _LARGEST_OPERAND for atom in equation.invars)
-    if name in COLLECTIVES:
-        return name.startswith(("all_gather_", "unreduced_"))
-    return bool(equation.effects) or name.endswith("callback")
+    return equation.primitive.name in primitives.OPAQUE or primitives.has_effects(equation)
 
 
 def _merged(extremes: Extremes, more: Extremes) -> Extremes:

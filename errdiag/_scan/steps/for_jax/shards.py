@@ -8,29 +8,21 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from errdiag._scan.steps.for_jax.hooks import ShardMap
+from errdiag._scan.steps.for_jax.hooks.primitives import Collective, collective_of
 from errdiag._scan.steps.for_jax.values import Primitive, Value, rearranged
 from errdiag._scan.steps.provenance import ReplayStopped
-
-_REDUCERS = {
-    "psum": jax.lax.add_p,
-    "psum2": jax.lax.add_p,
-    "psum_invariant": jax.lax.add_p,
-    "unreduced_psum": jax.lax.add_p,
-    "reduce_scatter": jax.lax.add_p,
-    "pmax": jax.lax.max_p,
-    "pmin": jax.lax.min_p,
-}
-_GATHERS = ("all_gather", "all_gather_invariant", "all_gather_reduced")
-COLLECTIVES = frozenset({*_REDUCERS, *_GATHERS, "all_to_all", "axis_index", "ppermute"})
 
 
 class Request(NamedTuple):
     step: Primitive
     operands: list[Value]
+
+    @property
+    def collective(self) -> Collective:
+        return collective_of(self.step.name, self.step.params)
 
 
 Running = Generator[Request, list[Value], list[Value]]
@@ -65,7 +57,7 @@ class Shards:
                 return list(map(self._joined, columns, self._mapped.out_specs))
             if results or len({id(request.step.params) for request in requests}) > 1:
                 raise ReplayStopped("the shards of a shard_map reached different collectives")
-            if set(_axes(requests[0].step)) & self._sizes.keys():
+            if set(requests[0].collective.mesh_axes) & self._sizes.keys():
                 answers = self._exchange(requests)
             else:  # over an axis of an enclosing shard_map
                 answers = []
@@ -73,38 +65,38 @@ class Shards:
                     answers.append((yield request))
 
     def _exchange(self, requests: list[Request]) -> list[list[Value]]:
-        step = requests[0].step
-        axes = _axes(step)
+        step, collective = requests[0].step, requests[0].collective
+        axes = collective.mesh_axes
         if not set(axes) <= self._sizes.keys():
             raise ReplayStopped(f"it met {step.name} over the axes of two nested shard_maps")
-        if step.name == "axis_index":
+        if collective.kind == "index":
             return [[Value(np.int32(self._rank(place, axes)))] for place in self._places]
         answers: list[list[Value]] = [[] for _ in requests]
-        for group in self._groups(axes, step.params.get("axis_index_groups")):
+        for group in self._groups(axes, collective.groups):
             for column in zip(*(requests[shard].operands for shard in group), strict=True):
-                for shard, answer in zip(group, self._collective(step, column), strict=True):
+                for shard, answer in zip(group, self._answer(requests[0], column), strict=True):
                     answers[shard].append(answer)
         return answers
 
-    def _collective(self, step: Primitive, values: Sequence[Value]) -> list[Value]:
-        params, count = step.params, len(values)
-        if step.name in _GATHERS:
-            join = np.concatenate if params["tiled"] else np.stack
-            return [rearranged(lambda *a: join(a, params["all_gather_dimension"]), *values)] * count
-        if step.name == "ppermute":
-            sources = {target: values[source] for source, target in params["perm"]}
+    def _answer(self, request: Request, values: Sequence[Value]) -> list[Value]:
+        collective, count = request.collective, len(values)
+        if collective.kind == "gather":
+            join = np.concatenate if collective.tiled else np.stack
+            return [rearranged(lambda *a: join(a, collective.join_axis), *values)] * count
+        if collective.kind == "permute":
+            sources = {target: values[source] for source, target in collective.pairs}
             nothing = rearranged(np.zeros_like, values[0])
             return [sources.get(rank, nothing) for rank in range(count)]
-        if step.name == "all_to_all":
+        if collective.kind == "all_to_all":
             return [
-                rearranged(functools.partial(_all_to_all, params, rank), *values)
+                rearranged(functools.partial(_all_to_all, collective, rank), *values)
                 for rank in range(count)
             ]
-        reducer = step._replace(primitive=_REDUCERS[step.name], params={})
+        reducer = request.step._replace(primitive=collective.reducer, params={})
         total = functools.reduce(lambda a, b: self._operate(reducer, [a, b])[0], values)
-        if step.name != "reduce_scatter":
+        if collective.kind == "reduce":
             return [total] * count
-        scatter = functools.partial(_scattered, params, count)
+        scatter = functools.partial(_scattered, collective, count)
         return [rearranged(functools.partial(scatter, rank), total) for rank in range(count)]
 
     def _groups(self, axes: Sequence[Any], subgroups: Any) -> list[list[int]]:
@@ -159,16 +151,11 @@ class Shards:
         return math.prod(self._sizes[axis] for axis in axes)
 
 
-def _axes(step: Primitive) -> tuple[Any, ...]:
-    axes = step.params.get("axes", step.params.get("axis_name"))
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+def _all_to_all(collective: Collective, rank: int, *arrays: Any) -> Any:
+    pieces = [np.split(array, len(arrays), collective.split_axis)[rank] for array in arrays]
+    return np.concatenate(pieces, collective.join_axis)
 
 
-def _all_to_all(params: dict[str, Any], rank: int, *arrays: Any) -> Any:
-    pieces = [np.split(array, len(arrays), params["split_axis"])[rank] for array in arrays]
-    return np.concatenate(pieces, params["concat_axis"])
-
-
-def _scattered(params: dict[str, Any], count: int, rank: int, total: Any) -> Any:
-    piece = np.split(total, count, params["scatter_dimension"])[rank]
-    return piece if params["tiled"] else piece.squeeze(params["scatter_dimension"])
+def _scattered(collective: Collective, count: int, rank: int, total: Any) -> Any:
+    piece = np.split(total, count, collective.split_axis)[rank]
+    return piece if collective.tiled else piece.squeeze(collective.split_axis)

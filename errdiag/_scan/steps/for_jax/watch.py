@@ -15,12 +15,11 @@ from errdiag._failure import Location
 from errdiag._scan.steps.arrays import kind_of
 from errdiag._scan.steps.for_jax import hooks
 from errdiag._scan.steps.for_jax.probe import Extremes, Probe
+from errdiag._scan.steps.for_jax.self_check import cannot_check, what_cannot_be_checked
 from errdiag._scan.steps.recompiles import Recompiles
 from errdiag._scan.steps.sites import Site, current_frames
 from errdiag._stacks import is_user_file
 from errdiag._text import one_line
-
-_EAGER_LOOPS = ("scan", "while", "cond")
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,10 @@ class JaxWatch:
         self._pending: list[tuple[Probe, Extremes, list[Location]]] = []
         self._thread: int | None = None  # the step's, while it runs
         self._probing: int | None = None  # the same, while the calls are our own
-        hooks.observe_compiled_calls(hooks.CallObserver(self._before, self._compiled))
+        self._is_checked = False
+        self._observer = hooks.CallObserver(self._before, self._compiled, self._unseen)
+        hooks.prepare()
+        hooks.observe_compiled_calls(self._observer)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -53,12 +55,24 @@ class JaxWatch:
 
     def suspicions(self) -> list[Suspicion]:
         """Those of the last step."""
-        return [
-            Suspicion(Site.of([*probe.places[number].frames(), *frames]), -int(below), int(above))
-            for probe, extremes, frames in self._pending
-            for number, (below, above) in jax.device_get(extremes).items()
-            if below or above
-        ]
+        try:
+            self._check_the_hooks()
+            return [
+                Suspicion(Site.of([*probe.places[at].frames(), *frames]), -int(below), int(above))
+                for probe, extremes, frames in self._pending
+                for at, (below, above) in jax.device_get(extremes).items()
+                if below or above
+            ]
+        except Exception as error:
+            self._caveats["indices"] = cannot_check("Indices out of range", error)
+            return []
+
+    def _check_the_hooks(self) -> None:
+        """Not before JAX has run: the user's code may yet configure it, or never use it."""
+        if not self._is_checked and hooks.has_run():
+            self._is_checked = True
+            self._caveats.update({line: line for line in what_cannot_be_checked()})
+            hooks.observe_compiled_calls(self._observer)
 
     def _before(self, call: hooks.CompiledCall) -> bool:
         if self._probing == threading.get_ident():
@@ -69,14 +83,20 @@ class JaxWatch:
             if self._is_watched[call.jaxpr] and self._thread == threading.get_ident():
                 self._probing = self._thread
                 self._probe(call)
+            return self._is_watched[call.jaxpr]
         except Exception as error:
-            self._is_watched[call.jaxpr] = False
+            with contextlib.suppress(TypeError):  # the error may be that it cannot be a key
+                self._is_watched[call.jaxpr] = False
             reason = f"{type(error).__name__}: {one_line(str(error)):.100}"
             self._caveats[call.name] = f"Indices out of range in {call.name} ({reason})."
+            return False
         finally:
             if self._probing == threading.get_ident():
                 self._probing = None
-        return self._is_watched[call.jaxpr]
+
+    def _unseen(self, what: str) -> None:
+        if self._thread == threading.get_ident():
+            self._caveats[what] = f"Indices out of range in {what}."
 
     def _probe(self, call: hooks.CompiledCall) -> None:
         if any(kind_of(operand) == "jax" and operand.is_deleted() for operand in call.operands):
@@ -89,6 +109,9 @@ class JaxWatch:
         while probe.unchecked:
             if where := Site.of([*probe.unchecked.pop().frames(), *frames]).text:
                 self._caveats[where] = f"The indices that the model itself computes at {where}."
+        while probe.opaque:
+            where = Site.of([*probe.opaque.pop().frames(), *frames]).text
+            self._unseen("an exported function" + (f", called at {where}" if where else ""))
         if not probe.operands_used and not any(pair.any() for pair in extremes.values()):
             self._is_watched[call.jaxpr] = False
 
@@ -99,7 +122,7 @@ class JaxWatch:
             if function := _function_of(call):
                 self._recompiles.compiled(function, call.signature())
         except Exception as error:
-            self._caveats["recompile"] = f"Recompilation ({type(error).__name__}: {error})."
+            self._caveats["recompile"] = cannot_check("Recompilation", error)
 
 
 def _function_of(call: hooks.CompiledCall) -> Location | None:
@@ -108,7 +131,7 @@ def _function_of(call: hooks.CompiledCall) -> Location | None:
     if definition and is_user_file(definition.file):
         return definition
     is_jax = definition and definition.file.startswith(jax.__path__[0])
-    if is_jax and call.name not in _EAGER_LOOPS:
+    if is_jax and not call.is_a_loop():
         return None
     caller = next(iter(Site.of(current_frames()).stack), definition)
     return caller and Location(caller.file, caller.line, call.name)
