@@ -24,6 +24,12 @@ tx, params = optax.sgd(0.1), jax.numpy.ones(2)
 def step(params):
     return optax.apply_updates(params, tx.update(params, tx.init(params))[0])
 """
+BY_HAND = """
+for _ in range(1000):
+    model(dataset).sum().backward()
+    for weight in model.parameters():
+        weight.data -= 0.1 * weight.grad
+"""
 SAVE = "open('mine.dat', 'w').write('new')\n"
 
 
@@ -32,12 +38,13 @@ SAVE = "open('mine.dat', 'w').write('new')\n"
     [
         TORCH + f"atexit.register(lambda: {SAVE})\ntry:\n while True: step()\nfinally: {SAVE}",
         TORCH + "step()\ntorch.save(model.state_dict(), 'mine.dat')",
+        TORCH + BY_HAND + SAVE,
         JAX + "for _ in range(1000):\n    params = step(params)\n" + SAVE,
         "import os\nos.environ['KERAS_BACKEND'] = 'jax'\nimport keras, numpy as np\n"
         "model = keras.Sequential([keras.layers.Dense(1)])\nmodel.compile('sgd', 'mse')\n"
         "model.fit(np.ones((4, 2)), np.ones(4))\n" + SAVE,
     ],
-    ids=["torch loop", "torch save", "optax", "keras"],
+    ids=["torch loop", "torch save", "by hand", "optax", "keras"],
 )
 def test_training_on_import_is_stopped_before_it_saves(source):
     Path("mine.dat").write_text("old")
@@ -67,7 +74,8 @@ def test_no_code_under_a_scan_replaces_a_checkpoint(statement):
     assert Path("out/ckpt.pt").read_text() == "old"
 
 
-def test_a_warm_up_and_a_datasets_own_cache_are_allowed():
+def test_a_warm_up_gradients_alone_and_a_datasets_own_cache_are_allowed():
     Path("cache.pt").write_text("stale")
-    assert scan(TORCH + "torch.save(dataset, 'cache.pt')\nstep()\nstep()").passed
+    gradients = "for row in dataset: model(row).sum().backward()\n"
+    assert scan(TORCH + gradients + "torch.save(dataset, 'cache.pt')\nstep()\nstep()").passed
     assert Path("cache.pt").read_bytes()[:2] == b"PK"

@@ -44,12 +44,13 @@ class TrainingGuard:
         self._refuse = refuse
         self._is_loading = True
         self._updates: Counter[Hashable] = Counter()
+        self._norms: dict[int, str] = {}  # of a parameter, at the last backward pass
         self._undo = contextlib.ExitStack()
         sys.addaudithook(self._on_event)
         when_imported("torch", self._watch_torch)
         when_imported("safetensors", self._watch_safetensors)
         when_imported("optax", lambda optax: self._watch(optax, "apply_updates", self._on_update))
-        when_imported("keras", lambda keras: self._watch(keras.Model, "fit", self._stop_training))
+        when_imported("keras", lambda keras: self._watch(keras.Model, "fit", self._on_fit))
 
     def loaded(self) -> None:
         """From here on a train step may train, and still may not replace a checkpoint."""
@@ -65,6 +66,7 @@ class TrainingGuard:
         if self._is_loading:
             register = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
             self._undo.callback(register(lambda optimizer, *_: self._count(id(optimizer))).remove)
+            self._watch(torch.autograd, "backward", self._on_backward)
 
     def _watch_safetensors(self, safetensors: Any) -> None:
         def before_save(tensors: object, filename: object, *_: object, **__: object) -> None:
@@ -72,16 +74,24 @@ class TrainingGuard:
 
         safetensors.serialize_file = _preceded(safetensors.serialize_file, before_save)
 
-    def _watch(self, holder: Any, name: str, before: Callable[[], None]) -> None:
-        def while_loading(*_: object, **__: object) -> None:
+    def _watch(self, holder: Any, name: str, before: Callable[..., None]) -> None:
+        def while_loading(*arguments: object, **_: object) -> None:
             if self._is_loading:
-                before()
+                before(*arguments[:1])
 
         if self._is_loading and (original := getattr(holder, name, None)):
             setattr(holder, name, _preceded(original, while_loading))
             self._undo.callback(setattr, holder, name, original)
 
-    def _on_update(self) -> None:
+    def _on_backward(self, loss: object = None) -> None:
+        """A loop may update weights by hand. Gradients alone, as for saliency, are no training."""
+        if (weight := _nearest_parameter(loss)) is not None:
+            norm = repr(weight.detach().float().norm().item())  # as text, so that NaN equals NaN
+            if self._norms.setdefault(id(weight), norm) != norm:
+                self._norms[id(weight)] = norm
+                self._count(id(weight))
+
+    def _on_update(self, _: object = None) -> None:
         """A compiled step shows its update once, so the user's lines that led here are counted."""
         if not self._updates:
             self._undo.callback(sys.settrace, sys.gettrace())
@@ -90,6 +100,9 @@ class TrainingGuard:
         for frame, line in traceback.walk_stack(sys._getframe()):
             if is_user_file(frame.f_code.co_filename):
                 frame.f_trace = functools.partial(self._on_line, line)
+
+    def _on_fit(self, model: object) -> None:
+        self._stop_training()
 
     def _on_line(self, watched: int, frame: FrameType, event: str, _: object) -> None:
         if event == "line" and frame.f_lineno == watched and self._is_loading:
@@ -141,6 +154,18 @@ def _preceded(function: Callable[..., Any], before: Callable[..., None]) -> Call
         return function(*arguments, **options)
 
     return guarded
+
+
+def _nearest_parameter(loss: object) -> Any:
+    """The first module's weight on the way back from `loss`, or None."""
+    nodes = [getattr(loss, "grad_fn", None)]
+    seen = {None, *nodes}
+    for node in filter(None, nodes):
+        if has_base(variable := getattr(node, "variable", None), "torch", "Parameter"):
+            return variable
+        nodes += (new := [before for before, _ in node.next_functions if before not in seen])
+        seen.update(new)
+    return None
 
 
 def _is_model(saved: object, depth: int = 2) -> bool:
