@@ -53,7 +53,7 @@ def message_of(error: BaseException) -> str:
         text = f"<its __str__ raised {type(broken).__name__}>"
     notes = vars(error).get("__notes__")
     if isinstance(notes, list):
-        kept = (n for n in notes if isinstance(n, str) and "JAX has removed its internal" not in n)
+        kept = (n for n in notes if isinstance(n, str) and " has removed its internal" not in n)
         text = "\n".join([text, *kept])
     return text
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from array import array
+from collections.abc import Sequence
 
 from errdiag._failure import Failure
 from errdiag._monitor import Monitor
 from errdiag._ranges import IndexSet
+from errdiag._scan.drift import judge
 from errdiag._scan.lanes import Lane, find_duplication
 from errdiag._scan.protocol import Drawn, Loaded, ReadOrder, Refused, Results
 from errdiag._scan.selection import Selection
@@ -23,6 +26,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
     next_index: dict[Worker, int] = dict(reading)  # the first of its lane that it has not reported
     contents: list[Lane] = []
     drawn: dict[int, list[int]] = {}  # the samples of the batches that are not yet reported
+    batches = _Batches()
     exhausted = 0
     while reading and state.stopped_at is None and not state.error and state.tick(monitor):
         for worker, event in pool.events():
@@ -31,6 +35,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
                     worker.give(ReadOrder(state.asked, reading[worker], lanes))
                 case Drawn():
                     drawn[event.index] = event.samples
+                    batches.add(event.samples)
                 case Results():
                     state.tally.merge(event.tally)
                     next_index[worker] = event.next_index
@@ -49,12 +54,37 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
     state.exhausted, state.ran_dry = exhausted == stride, exhausted > 0
     note_a_dead_stream(state)
     info = state.scope.info
+    if info.has_sample_indices and state.stopped_at is None:
+        _name_drifted_samples(state, batches)
     is_whole = not reading and state.stop_reason is None
     duplication = find_duplication(contents, info.unit, info.length, state.exhausted)
     if duplication and is_whole:
         state.add_failure(duplication)
     elif mismatch := _length_mismatch(state):
         state.add_failure(mismatch)
+
+
+class _Batches:
+    """The samples of every batch, in the order of drawing."""
+
+    def __init__(self) -> None:
+        self._samples, self._starts = array("q"), array("q", [0])
+
+    def add(self, samples: list[int]) -> None:
+        self._samples.extend(samples)
+        self._starts.append(len(self._samples))
+
+    def __getitem__(self, index: int) -> Sequence[int]:
+        bounds = self._starts[index : index + 2]
+        return self._samples[bounds[0] : bounds[1]] if len(bounds) == 2 else ()
+
+
+def _name_drifted_samples(state: ScanState, batches: _Batches) -> None:
+    """Which batches drift is known only now. The report's own verdicts join these groups."""
+    scope = state.scope
+    for group in judge(state.tally.schema, scope.config.scan, scope.info.unit, whole=False).groups:
+        group.sample_indices = IndexSet(s for index in group.indices for s in batches[index])
+        state.tally.groups.merge([group])
 
 
 def note_a_dead_stream(state: ScanState) -> None:

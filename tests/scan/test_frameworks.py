@@ -61,7 +61,7 @@ def test_a_loaders_dead_worker_is_a_crash():
     source = map_source("if index == 9: ctypes.string_at(0)") + LOADER.format("4, num_workers=1")
     report = scan(source)
     assert [rule for rule, _ in found(report)] == ["crash", "stream-ended"]
-    assert 9 in report.findings[-1].sample_indices
+    assert report.findings[-1].sample_indices == [9]
     assert not report.complete
 
 

@@ -23,10 +23,17 @@ def test_only_the_bad_records_are_blamed_and_the_last_may_be_one(pipeline):
     report = scan(f"{RECORDS}dataset = {pipeline}")
     assert found(report) == [("exception", [6, 19])]
     assert (report.checked, report.complete) == (20, True)
+    assert report.findings[0].message == "cut short"
 
 
-def test_a_pipeline_that_stops_at_its_first_error_is_incomplete():
-    options = "grain.MultiprocessingOptions(num_workers=1)"
-    report = scan(f"{RECORDS}dataset = records.to_iter_dataset().mp_prefetch({options})")
-    assert found(report) == [("exception", [6]), ("stream-ended", [])]
+@pytest.mark.parametrize(
+    ("pipeline", "index"),
+    [
+        ("records.to_iter_dataset().mp_prefetch(grain.MultiprocessingOptions(num_workers=2))", 6),
+        ("grain.IterDataset.mix([records.to_iter_dataset()] * 2)", 12),
+    ],
+)
+def test_a_pipeline_that_stops_at_its_first_error_is_incomplete(pipeline, index):
+    report = scan(f"{RECORDS}dataset = {pipeline}")
+    assert found(report) == [("exception", [index]), ("stream-ended", [])]
     assert not report.complete

@@ -68,6 +68,28 @@ def test_a_sample_that_cannot_be_fetched_is_told_from_the_rest_of_its_step():
     assert only_finding(scan(source, batch_size=4)).sample_indices == [13, 15]
 
 
+def test_a_batch_that_drifts_names_its_samples():
+    rows = "[torch.ones(2, dtype=int if n in (4, 5) else float) for n in range(20)]"
+    source = f"{TORCH}dataset = DataLoader({rows}, 2, sampler=range(19, -1, -1))"
+    finding = only_finding(scan(source, bad_indices="bad"))
+    assert (finding.count, finding.indices, finding.sample_indices) == (1, [7], [4, 5])
+    assert listed() == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("fatal", "rest", "samples"),
+    [
+        ("index == 9", "def train_step(batch): return 1.0", [9]),
+        ("next(fetches) == 9", "", []),
+    ],
+)
+def test_only_a_sample_that_kills_a_loaders_worker_again_is_listed(fatal, rest, samples):
+    source = map_source(f"if {fatal}: os.abort()", top=f"{TORCH}fetches = iter(range(99))")
+    source += f"dataset = DataLoader(dataset, 4, num_workers=1)\n{rest}"
+    report = scan(source, bad_indices="bad")
+    assert (report.passed, report.complete, listed()) == (False, False, samples)
+
+
 def stream(body, rest=""):
     return f"""{TORCH}
 class Rows(IterableDataset):

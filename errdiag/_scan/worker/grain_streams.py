@@ -10,7 +10,8 @@ from typing import Any
 from errdiag._capture import live_frames
 
 _PREFETCH = "grain._src.python.dataset.transformations.prefetch"
-_PROCESS_MODULES = (".process_prefetch", ".grain_pool")
+_ENDED = "_errdiag_ended"
+_PROCESS_PREFETCH = "grain._src.python.dataset.transformations.process_prefetch"
 
 CAVEAT = "Faults of Grain's read threads: the records were read one at a time."
 PROCESS_HINT = (
@@ -44,6 +45,7 @@ def read_records_in_turn() -> bool:
         try:
             return advance(self)
         except StopIteration:
+            setattr(self, _ENDED, True)
             raise
         except Exception:
             with contextlib.suppress(IndexError):
@@ -51,15 +53,31 @@ def read_records_in_turn() -> bool:
             raise
 
     iterator.__init__, iterator.__next__ = start_without_threads, _step_over_errors
+    _mark_errors_of_processes()
     return True
 
 
-def was_stepped_over(error: BaseException) -> bool:
-    """Whether it cost only its own record."""
-    return any(frame.f_code.co_name == "_step_over_errors" for frame in live_frames(error))
+def _mark_errors_of_processes() -> None:
+    """By a frame of ours, since Grain takes its own out of a traceback."""
+    iterator = getattr(sys.modules.get(_PROCESS_PREFETCH), "ProcessPrefetchDatasetIterator", None)
+    if iterator is None:
+        return
+    advance = iterator.__next__
+
+    def _read_from_a_process(self: Any) -> Any:
+        return advance(self)
+
+    iterator.__next__ = _read_from_a_process
+
+
+def was_read_past(error: BaseException) -> bool:
+    """Whether the records that it came from were read to their end. A mix stops at any error."""
+    return any(
+        frame.f_code.co_name == "_step_over_errors" and hasattr(frame.f_locals.get("self"), _ENDED)
+        for frame in live_frames(error)
+    )
 
 
 def ended_a_process(error: BaseException) -> bool:
     """A process of Grain's stops at its first error, with the rest of its share unread."""
-    modules = (str(frame.f_globals.get("__name__")) for frame in live_frames(error))
-    return any(name.startswith("grain.") and name.endswith(_PROCESS_MODULES) for name in modules)
+    return any(frame.f_code.co_name == "_read_from_a_process" for frame in live_frames(error))

@@ -15,6 +15,7 @@ from errdiag._scan.steps.runner import StepRunner
 from errdiag._scan.tally import Tally
 from errdiag._scan.worker.batching import collate
 from errdiag._scan.worker.examiner import Examiner
+from errdiag._scan.worker.loader_crash import fatal_samples
 from errdiag._scan.worker.seeding import seed_item
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.stream_reader import Item, StreamReader
@@ -134,8 +135,8 @@ class StepLoop:
             if are_known and not is_loader:
                 self._draw(index, errors or [at for at, _, _ in members])
             elif failed is not None and loader_worker_death(failed):
-                # The workers run ahead, and unsent batches die with them.
-                self._samples = {index: list(itertools.chain(*self._samples.values()))}
+                in_flight = list(itertools.chain(*self._samples.values()))
+                self._samples[index] = fatal_samples(self._target.dataset, in_flight, self._session)
             yield self._stacked(index, [item for _, item, _ in members], failed)
 
     def _stacked(self, index: int, samples: list[object], failed: BaseException | None) -> Item:

@@ -12,6 +12,7 @@ from errdiag._scan.protocol import Drawn, ReadOrder
 from errdiag._scan.selection import Selection
 from errdiag._scan.worker.classes import has_base
 from errdiag._scan.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._scan.worker.loader_crash import fatal_samples
 from errdiag._scan.worker.repeats import TRIAL_ITEMS, judge_repeats
 from errdiag._scan.worker.session import Session
 from errdiag._scan.worker.stream_reader import StreamReader
@@ -42,10 +43,10 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
         if index in selection:
             examiner.touched.clear()
             _examine(index, item, error, examiner)
+            if spy and error is not None and loader_worker_death(error):
+                samples = fatal_samples(dataset, samples + spy.take_all(), session)
             if samples:
                 examiner.tally.samples_seen.update(IndexSet(samples))
-            if spy and error is not None and loader_worker_death(error):
-                samples += spy.take_all()  # the workers run ahead, and unsent batches die with them
             for group in examiner.touched:
                 group.sample_indices.update(IndexSet(samples))
             done.append(index)
@@ -68,7 +69,8 @@ def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
     if ending := reader.ending():
         examiner.tally.groups.add(ending)
     results = examiner.results(done, time.perf_counter() - started)
-    if not order.lanes and not examiner.stop and has_base(dataset, "torch", "IterableDataset"):
+    is_alone = (order.lanes or 1) == 1
+    if is_alone and not examiner.stop and has_base(dataset, "torch", "IterableDataset"):
         results.next_index = index + 1
         session.send(results)  # first, so that nothing is lost if the trial kills the process
         results = examiner.results([], 0.0)
@@ -92,7 +94,7 @@ def _examine(index: int, item: Any, error: BaseException | None, examiner: Exami
         except BaseException as raised:
             examiner.add_exception(raised, index, sample=item)
     elif death := loader_worker_death(error):
-        hint = "Scan the loader's dataset itself, as file.py:LOADER.dataset, to learn the sample."
+        hint = "Scan the loader's dataset itself, as file.py:LOADER.dataset, to get past this."
         examiner.add(Failure("crash", f"at or just after this batch, {death}", hint=hint), index)
     else:
         examiner.add_exception(error, index)

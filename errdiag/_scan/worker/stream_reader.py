@@ -103,7 +103,7 @@ class StreamReader:
     def _end(self, index: int, fate: StreamFate) -> None:
         count = index // self._stride
         death = fate.ended(count, self._length)
-        if death is None or (not fate.lost and grain_streams.was_stepped_over(death.error)):
+        if death is None or (not fate.lost and grain_streams.was_read_past(death.error)):
             self.exhausted = True
         elif death.position == count - 1:
             self.death = f"the stream ended at index {index - self._stride:,}, with that failure"

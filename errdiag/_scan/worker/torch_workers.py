@@ -94,7 +94,7 @@ def _as_indices(drawn: Any) -> list[int]:
         indices = [int(i) for i in drawn] if hasattr(drawn, "__len__") else [int(drawn)]
     except (TypeError, ValueError):  # a sampler may yield keys of any kind
         return []
-    return [index for index in indices if index >= 0]
+    return [index for index in indices if 0 <= index <= sys.maxsize]
 
 
 def confine_child_watch() -> None:
