@@ -25,21 +25,20 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
     reading = {pool.workers[0]: 0} | {pool.start(): lane for lane in range(1, stride)}
     next_index: dict[Worker, int] = dict(reading)  # the first of its lane that it has not reported
     contents: list[Lane] = []
-    drawn: dict[int, list[int]] = {}  # the samples of the batches that are not yet reported
     batches = _Batches()
     exhausted = 0
     while reading and state.stopped_at is None and not state.error and state.tick(monitor):
         for worker, event in pool.events():
             match event:
+                case Loaded() if refusal := state.refusal_of(event):
+                    state.give_up(refusal)  # the shares of two orders would not add up to the whole
                 case Loaded():
                     worker.give(ReadOrder(state.asked, reading[worker], lanes))
                 case Drawn():
-                    drawn[event.index] = event.samples
                     batches.add(event.samples)
                 case Results():
                     state.tally.merge(event.tally)
                     next_index[worker] = event.next_index
-                    drawn = {at: samples for at, samples in drawn.items() if at >= event.next_index}
                     if event.stop:
                         state.stop(event.stop.reason, event.stop.index)
                     if event.finished:
@@ -48,7 +47,7 @@ def scan_stream(pool: Pool, state: ScanState, monitor: Monitor) -> None:
                         exhausted += event.exhausted
                 case Death() if worker in reading:
                     del reading[worker]
-                    _record_death(state, event, next_index[worker], stride, drawn)
+                    _record_death(state, event, next_index[worker], stride, batches)
                 case Refused():
                     state.give_up(event)
     state.exhausted, state.ran_dry = exhausted == stride, exhausted > 0
@@ -109,7 +108,7 @@ def _count_lanes(pool: Pool, state: ScanState) -> int | None:
 
 
 def _record_death(
-    state: ScanState, death: Death, unreported: int, stride: int, drawn: dict[int, list[int]]
+    state: ScanState, death: Death, unreported: int, stride: int, batches: _Batches
 ) -> None:
     if death.index is None:
         state.add_failure(death.failure)
@@ -119,9 +118,9 @@ def _record_death(
         passed = [i for i in range(unreported, death.index, stride) if i in selection]
         state.tally.mark_done(IndexSet(passed))
         group = state.add_failure(death.failure, death.index)
-        group.sample_indices.update(IndexSet(drawn.get(death.index, ())))
+        group.sample_indices.update(IndexSet(batches[death.index]))
         for index in (*passed, death.index):
-            state.tally.samples_seen.update(IndexSet(drawn.get(index, ())))
+            state.tally.samples_seen.update(IndexSet(batches[index]))
         where = f"at index {death.index:,}"
     ending = Failure("stream-ended", f"the stream's process was lost {where}")
     hint = "A stream cannot be opened past an item. Repair or remove that one, and scan again."

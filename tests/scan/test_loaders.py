@@ -119,6 +119,12 @@ def test_a_stream_that_each_worker_would_repeat_is_reported_unasked(body, rest, 
     assert (report.checked, report.complete) == (100, True)
 
 
+def test_workers_that_would_split_different_orders_are_refused():
+    rest = "dataset.order = random.Random().sample(range(100), 100)"
+    report = scan(stream("yield from self.order[info.id :: 2]", rest), workers=2)
+    assert (report.exit_code, "dataset.order" in report.error.message) == (2, True)
+
+
 def both_ways(body):
     return map_source("return {'x': 1.0}") + (
         f"def one(index): return {body}\n"

@@ -13,7 +13,7 @@ _PREFETCH = "grain._src.python.dataset.transformations.prefetch"
 _ENDED = "_errdiag_ended"
 _PROCESS_PREFETCH = "grain._src.python.dataset.transformations.process_prefetch"
 
-CAVEAT = "Faults of Grain's read threads: the records were read one at a time."
+CAVEAT = "Faults that need Grain's read threads, which a scan turns off in its own process."
 PROCESS_HINT = (
     "Grain's processes stop at their first error. To find every bad record in one pass, scan the "
     "pipeline as it is before mp_prefetch, or with no workers."
