@@ -34,13 +34,16 @@ class StreamFate:
         self.lost: Death | None = None
         self._iterator = iterator
         self._last: Death | None = None
-        self._survived: set[type] = set()
+        self._last_kind: object = None
+        self._survived: set[object] = set()  # the kinds of error that it has gone on after
+        self._is_cut_off = False  # by the last failure
 
     def failed(self, error: BaseException, position: int) -> None:
         """Note an error that was caught in the frame which called `next`."""
         if self._last:
-            self._survived.add(type(self._last.error))
-        self._last = Death(position, error)
+            self._survived.add(self._last_kind)
+        self._last, self._last_kind = Death(position, error), _kind_of(error)
+        self._is_cut_off = _holds_a_finished_slice(self._iterator)
         if self.lost is None and _finished_a_generator(error, self._iterator):
             self.lost = self._last
 
@@ -51,8 +54,8 @@ class StreamFate:
         if self.lost or not self._last or self._last.position < count - 1:
             return self.lost
         error = self._last.error
-        could_go_on = type(error) in self._survived or _is_from_a_mapping(error, self._iterator)
-        return None if length is None and could_go_on else self._last
+        could_go_on = self._last_kind in self._survived or _is_from_a_mapping(error, self._iterator)
+        return None if length is None and could_go_on and not self._is_cut_off else self._last
 
 
 def drops_most(failed: int, served: int, maximum_exceptions: int, *, at_the_end: bool) -> bool:
@@ -69,6 +72,20 @@ def _finished_a_generator(error: BaseException, iterator: object) -> bool:
     codes = {f.f_code for f in live_frames(error) if f.f_code.co_flags & inspect.CO_GENERATOR}
     return bool(codes) and any(
         type(part) is GeneratorType and part.gi_frame is None and part.gi_code in codes
+        for part in itertools.islice(_parts(iterator), _MOST_PARTS)
+    )
+
+
+def _kind_of(error: BaseException) -> object:
+    """Its type, and the stage of the pipeline that raised it: a decoder's is not a reader's."""
+    codes = (frame.f_code for frame in live_frames(error))
+    return type(error), *(code for code in codes if code.co_name == "__next__")
+
+
+def _holds_a_finished_slice(iterator: object) -> bool:
+    """An `islice` lets go of its source at an error, and leaves no frame in the traceback."""
+    return any(
+        type(part) is itertools.islice and not set(map(type, gc.get_referents(part))) - {type}
         for part in itertools.islice(_parts(iterator), _MOST_PARTS)
     )
 

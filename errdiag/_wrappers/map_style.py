@@ -54,7 +54,7 @@ class ErrorHandlingDataset(Wrapper, Dataset[Sample]):  # type: ignore[misc]
     def __getitem__(self, index: Any) -> Sample:
         if type(index) is not int or not 0 <= index < self._length:
             try:
-                number = operator.index(index)
+                number = None if getattr(index, "ndim", 0) else operator.index(index)
             except TypeError:
                 number = None
             if number is None:
@@ -97,9 +97,19 @@ class ErrorHandlingDataset(Wrapper, Dataset[Sample]):  # type: ignore[misc]
         return index if index >= 0 else index + self._length
 
     def _fetch_by_key(self, key: Any) -> Any:
-        """A list of indices is a batch. No other key, such as a column's name, has a stand-in."""
-        if isinstance(key, list) and key and _are_indices(key):
-            return self._fetch_batch(key, self._by_index)
+        """Several indices are a batch. No other key, such as a column's name, has a stand-in."""
+        is_array = getattr(key, "ndim", None) == 1 and hasattr(key, "tolist")
+        indices = key.tolist() if is_array else key
+        if isinstance(indices, list | range) and indices and _are_indices(indices):
+            fetch = (lambda some: self.dataset[_like(key, some)]) if is_array else self._by_index
+            return self._fetch_batch(indices, fetch)
+        if isinstance(key, slice) and (skip := self._recovery.skip):
+            covered = range(len(self.dataset))[key]
+            if (bad := next((index for index in skip if index in covered), None)) is not None:
+                raise ConfigError(
+                    f"this slice holds the index {bad}, which skip= names. A slice can take no "
+                    "stand-in: index with integers, or slice the dataset before it is scanned."
+                )
         return self.dataset[key]
 
     def _absorb(self, error: Exception, index: int, failures: int) -> None:
@@ -190,6 +200,15 @@ def _shuffled(length: int, seed: int) -> Iterator[int]:
         pick = generator.randrange(place, length)
         yield moved.get(pick, pick)
         moved[pick] = moved.get(place, place)
+
+
+def _like(array: Any, indices: list[int]) -> Any:
+    """`indices` as an array that a dataset takes in place of `array`."""
+    if hasattr(array, "new_tensor"):
+        return array.new_tensor(indices, dtype=array.long().dtype)
+    import numpy
+
+    return numpy.array(indices)
 
 
 def _are_indices(keys: Sequence[Any]) -> bool:

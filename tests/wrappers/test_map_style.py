@@ -248,6 +248,20 @@ def test_a_key_that_is_no_index_goes_straight_through():
         wrapped["label"]
 
 
+@pytest.mark.parametrize("key", [np.array([1, 2, 3]), np.array([1, 2, 3], np.uint8), range(1, 4)])
+def test_an_array_of_indices_is_a_batch(key):
+    values = np.array([0, 1, np.nan, 3, *range(4, 1000)])
+    wrapped = error_handling_dataset(values, skip=[2])
+    assert wrapped[key].tolist() == [1, wrapped[2], 3]
+
+
+def test_a_slice_never_serves_what_skip_names():
+    wrapped = error_handling_dataset([10, 11, 12], skip=[1])
+    assert wrapped[::2] == [10, 12]
+    with pytest.raises(ConfigError, match="holds the index 1, which skip= names"):
+        wrapped[-2:]
+
+
 def test_other_attributes_reach_the_dataset():
     numbers = Numbers(10)
     numbers.config = "its own"

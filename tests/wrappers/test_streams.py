@@ -2,7 +2,7 @@ from bdb import BdbQuit
 from itertools import chain, count, islice
 
 import pytest
-from wrappers.fragile import Generated, Sized, Stream
+from wrappers.fragile import Generated, Numbers, Sized, Stream
 
 from errdiag import ErrorHandlingConfig, error_handling_dataset
 from errdiag._config.error_handling import SCANNING_VARIABLE
@@ -52,6 +52,7 @@ DYING = {
     "in a chain": lambda: chain(Generated(5, {3}), range(5)),
     "in an iterator around a chain": lambda: Reader(chain(Generated(5, {3}), range(5))),
     "an islice": lambda: islice(Stream(10, {3}), 10),
+    "a map of an islice": lambda: map(abs, islice(Stream(10, {3}), 10)),
     "an iterator that quits": lambda: Quitter(Stream(10, {3})),
     "a map of one that quits": lambda: map(abs, Quitter(Stream(10, {3}))),
 }
@@ -69,6 +70,12 @@ def test_a_stream_that_has_died_raises_and_never_ends_well(kind, length):
         list(iterator)
 
 
+def test_having_survived_a_decoders_error_does_not_excuse_a_readers():
+    stream = map(Numbers(10, {1}).__getitem__, Quitter(Stream(10, {3})))
+    with pytest.raises(RuntimeError, match="died at item 3"):
+        list(error_handling_dataset(stream))
+
+
 def test_an_endless_stream_raises_as_soon_as_it_loses_a_generator():
     iterator = iter(error_handling_dataset(chain(Generated(5, {1}), count())))
     assert next(iterator) == 0
@@ -80,6 +87,7 @@ def test_an_endless_stream_raises_as_soon_as_it_loses_a_generator():
     ("stream", "served"),
     [
         (Stream(4, {3}), [0, 1, 2]),
+        (map(Numbers(4, {3}).__getitem__, islice(count(), 4)), [0, 1, 2]),
         (Reader(Stream(5, {1, 4})), [0, 2, 3]),
         (Sized(Quitter(Stream(4, {3})), 4), [0, 1, 2]),
         (Sized(chain(Generated(2, {1}), [7]), 3), [0, 7]),

@@ -87,6 +87,18 @@ def test_a_loader_can_itself_be_wrapped(data):
     assert [batch.tolist() for batch in batches] == [[0, 1], [4, 5]]
 
 
+@pytest.mark.parametrize("indices", [[3], [2, 3, 4]])
+def test_a_tensor_of_indices_is_a_batch(indices):
+    import torch
+
+    class Rows(Numbers):
+        def __getitem__(self, key):
+            return torch.tensor([Numbers.__getitem__(self, int(index)) for index in key.unbind()])
+
+    batch = error_handling_dataset(Rows(100, {3}))[torch.tensor(indices)].tolist()
+    assert [a == b for a, b in zip(batch, indices, strict=True)] == [i != 3 for i in indices]
+
+
 def test_a_pipes_functions_build_on_the_wrapper(data):
     from torch.utils.data.datapipes.iter import IterableWrapper
     from torch.utils.data.datapipes.map import SequenceWrapper
