@@ -13,9 +13,7 @@ from errdiag import errors
 from errdiag._version import __version__
 
 if TYPE_CHECKING:
-    from errdiag._api.check_checkpoint import check_checkpoint
-    from errdiag._api.read_logs import read_logs
-    from errdiag._api.scan import scan
+    from errdiag._api import check_checkpoint, read_logs, scan
     from errdiag._config.error_handling import ErrorHandlingConfig
     from errdiag._report import Finding, Report
     from errdiag._wrappers import (
@@ -55,11 +53,11 @@ _HOMES = {
     "ExceptionSummary": "_wrappers",
     "Finding": "_report",
     "Report": "_report",
-    "check_checkpoint": "_api.check_checkpoint",
+    "check_checkpoint": "_api",
     "error_handling_dataset": "_wrappers",
     "get_loc": "_wrappers",
-    "read_logs": "_api.read_logs",
-    "scan": "_api.scan",
+    "read_logs": "_api",
+    "scan": "_api",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would accept any misspelt name

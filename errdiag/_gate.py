@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from errdiag._config import GateConfig, override
+from errdiag._config import GateConfig
+from errdiag._config.gate import SCANS
 from errdiag._redaction import redacted
 from errdiag._report import Finding, Report
 from errdiag._text import counted, share
@@ -15,34 +15,6 @@ from errdiag.errors import ConfigError
 
 # These concern the whole run, even where they name the index at which they were seen.
 _WHOLE_RUN_RULES = ("stream-ended", "length-mismatch", "duplicate-samples", "break-request")
-_SCANS = ("scan", "merge")
-_SHARED_RULES = ("exception", "crash", "hang", "non-finite")
-
-
-def with_tolerances(
-    config: GateConfig,
-    command: str,
-    *,
-    max_failures: int | str | None,
-    fail_on: str | None,
-    ignore: Sequence[str],
-    baseline: str | None,
-) -> GateConfig:
-    """The config file's `gate` section, with the tolerances of one call laid over it."""
-    if command not in _SCANS:
-        # One file serves every command, and what is meant for images must not pass a dead job.
-        kept = [name for name in config.ignore if name not in _SHARED_RULES]
-        config = dataclasses.replace(config, max_failures=None, ignore=kept)
-    config = override(
-        config,
-        max_failures=max_failures,
-        fail_on=fail_on,
-        ignore=[*config.ignore, *ignore],
-        baseline=baseline,
-    )
-    ours = ("", *_SCANS) if command in _SCANS else ("", command)
-    entries = (name.rpartition(":") for name in config.ignore)
-    return override(config, ignore=[name for scope, _, name in entries if scope in ours])
 
 
 class Gate:
@@ -81,7 +53,7 @@ def _read_baseline(path: str, command: str) -> Report:
     from errdiag._stored_report import read_report
 
     baseline = read_report(path, "baseline")
-    if baseline.command != command and {baseline.command, command} != set(_SCANS):
+    if baseline.command != command and {baseline.command, command} != set(SCANS):
         raise ConfigError(
             f"the baseline {path} is a report of `{baseline.command}`, not of `{command}`",
             hint="Give each command a baseline of its own, with --baseline.",
@@ -208,7 +180,7 @@ def _allow_failures(report: Report, config: GateConfig) -> None:
 
 
 def _is_countable(finding: Finding, report: Report) -> bool:
-    return report.command not in _SCANS or _is_per_item(finding)
+    return report.command not in SCANS or _is_per_item(finding)
 
 
 def _is_per_item(finding: Finding) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from errdiag import errors
 from errdiag._failure import Cause, Json, Location, Severity
@@ -13,6 +13,16 @@ from errdiag._version import __version__
 
 SCHEMA_VERSION = 1
 INDEX_LIMIT = 10_000
+
+
+class _NotNegative:
+    """Marks a type for pydantic, which is imported only once a stored report is read."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return {**handler(source), "ge": 0}
+
+
+Count = Annotated[int, _NotNegative()]
 
 # A break request is left out: raised from a check, it would read as a clean stop.
 _RUN_ERRORS = (
@@ -38,7 +48,7 @@ class Evidence:
     """A line of a log that supports a finding."""
 
     file: str
-    line: int
+    line: Count
     text: str
 
 
@@ -50,20 +60,20 @@ class Finding:
     category: str
     severity: Severity
     fingerprint: str
-    count: int = 1
+    count: Count = 1
     exception_type: str | None = None
     message: str
     hint: str
     locations: list[Location] = dataclasses.field(default_factory=list)
-    indices: list[int] = dataclasses.field(default_factory=list)
+    indices: list[Count] = dataclasses.field(default_factory=list)
     indices_truncated: bool = False
-    sample_indices: list[int] | None = None  # the dataset indices inside failing batches
+    sample_indices: list[Count] | None = None  # the dataset indices inside failing batches
     cause: Cause | None = None
     field: str | None = None
     path: str | None = None
     tensor: str | None = None
     phase: str | None = None
-    ranks: list[int] | None = None
+    ranks: list[Count] | None = None
     root_cause: bool | None = None
     evidence: list[Evidence] | None = None
     context: dict[str, Any] | None = None
@@ -75,18 +85,6 @@ class Finding:
     def to_dict(self) -> Json:
         data = {name: _plain(value) for name, value in vars(self).items()}
         return {k: v for k, v in data.items() if v is not None or k == "exception_type"}
-
-    @classmethod
-    def from_dict(cls, data: Json) -> Finding:
-        finding = cls(**_known_fields(cls, data))
-        finding.locations = [
-            Location(**_known_fields(Location, item)) for item in data.get("locations", [])
-        ]
-        if finding.cause is not None:
-            finding.cause = Cause.from_dict(data["cause"])
-        if finding.evidence is not None:
-            finding.evidence = [Evidence(**_known_fields(Evidence, e)) for e in data["evidence"]]
-        return finding
 
 
 @dataclass(frozen=True)
@@ -107,16 +105,16 @@ class Report:
     complete: bool = True
     stop_reason: str | None = None
     unit: str = "sample"
-    total: int | None = None
-    checked: int = 0
-    failed: int = 0
+    total: Count | None = None
+    checked: Count = 0
+    failed: Count = 0
     not_checked: list[str] = dataclasses.field(default_factory=list)
     headline: str | None = None  # one sentence that leads the report
     findings: list[Finding] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON data, by topic
     fail_on: Severity = "error"
-    signal: int | None = None  # the signal that interrupted the command
+    signal: Count | None = None  # the signal that interrupted the command
     error: Refusal | None = None
     tool_version: str = __version__
 
@@ -182,11 +180,9 @@ class Report:
     @classmethod
     def from_dict(cls, data: Json) -> Report:
         """The inverse of `to_dict`. Fields that a later release added are passed over."""
-        report = cls(**_known_fields(cls, data))
-        report.findings = [Finding.from_dict(finding) for finding in data["findings"]]
-        if report.error is not None:
-            report.error = Refusal(**_known_fields(Refusal, data["error"]))
-        return report
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(cls).validate_python(data)
 
 
 def _plain(value: Any) -> Any:
@@ -199,10 +195,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value
-
-
-def _known_fields(cls: Any, data: Json) -> Json:
-    return {f.name: data[f.name] for f in dataclasses.fields(cls) if f.name in data}
 
 
 def _describe(finding: Finding) -> str:

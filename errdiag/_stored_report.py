@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import json
 import os
-import re
-import typing
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from errdiag._files import StrPath, read_text
 from errdiag._report import SCHEMA_VERSION, Report
@@ -18,9 +16,11 @@ from errdiag.errors import ConfigError
 _SIZE_LIMIT = 1 << 28
 # `Report` has defaults for most of these, but a report that lacks them must not read as whole.
 _REQUIRED = ("schema_version", "command", "targets", "complete", "checked", "failed", "findings")
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0)?")
 
-_types_of = functools.cache(typing.get_type_hints)
+
+@dataclass
+class _Version:
+    schema_version: int
 
 
 def read_report(path: StrPath, what: str) -> Report:
@@ -28,9 +28,7 @@ def read_report(path: StrPath, what: str) -> Report:
     text = read_text(path, what, limit=_SIZE_LIMIT)
     name = f"the {what} {os.fspath(path)}"
     try:
-        data = _parse(text)
-        _check_version(data, name)
-        return _validate(data)
+        return _validate(_parse(text), name)
     except (_NotAReport, RecursionError) as error:
         reason = error if isinstance(error, _NotAReport) else "it is nested too deeply"
         raise ConfigError(
@@ -59,48 +57,23 @@ def _parse(text: str) -> dict[str, Any]:
     return data
 
 
-def _check_version(data: dict[str, Any], name: str) -> None:
+def _validate(data: dict[str, Any], name: str) -> Report:
     if "schema_version" not in data:
         raise _NotAReport("it is SARIF" if "runs" in data else "it has no schema_version")
-    version = _conform(data["schema_version"], int, ".schema_version")
-    if version > SCHEMA_VERSION:
-        raise ConfigError(
-            f"{name} has schema version {version}, and this errdiag reads up to {SCHEMA_VERSION}",
-            hint="Upgrade errdiag, or write the report again with this release.",
-        )
-
-
-def _validate(data: dict[str, Any]) -> Report:
-    if missing := [key for key in _REQUIRED if key not in data]:
-        raise _NotAReport(f"it has no {missing[0]!r}")
-    return Report.from_dict(_conform(data, Report, ""))
-
-
-def _conform(value: Any, wanted: Any, where: str) -> Any:
-    """`value`, if it is the JSON form of the type `wanted`, less the fields that we do not know."""
-    if wanted is int:  # all of ours are counts and positions
-        if type(value) is int and value >= 0:
-            return value
-        if number := _WHOLE_NUMBER.fullmatch(str(value)):  # as another tool may have saved it
-            return int(number[1])
-    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
-    if type(None) in arguments:
-        return None if value is None else _conform(value, arguments[0], where)
-    if origin is list and isinstance(value, list):
-        return [_conform(item, arguments[0], f"{where}.{n}") for n, item in enumerate(value)]
-    if dataclasses.is_dataclass(wanted) and isinstance(value, dict):
-        return dict(_conforming_fields(value, wanted, where))
-    if origin is typing.Literal and value in arguments:
-        return value
-    if wanted is not int and type(value) is (origin or wanted):
-        return value
-    raise _NotAReport(f"{where[1:]} cannot be {json.dumps(value)[:40]}")
-
-
-def _conforming_fields(data: dict[str, Any], record: Any, where: str) -> Iterator[tuple[str, Any]]:
-    for field in dataclasses.fields(record):
-        name = field.name
-        if name in data:
-            yield name, _conform(data[name], _types_of(record)[name], f"{where}.{name}")
-        elif field.default is field.default_factory:  # neither is given
-            raise _NotAReport(f"it has no {where[1:]}.{name}")
+    try:
+        version = TypeAdapter(_Version).validate_python(data).schema_version
+        if version > SCHEMA_VERSION:
+            raise ConfigError(
+                f"{name} has schema version {version}, and this errdiag reads up to "
+                f"{SCHEMA_VERSION}",
+                hint="Upgrade errdiag, or write the report again with this release.",
+            )
+        if missing := [key for key in _REQUIRED if key not in data]:
+            raise _NotAReport(f"it has no {missing[0]!r}")
+        return Report.from_dict(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise _NotAReport(f"it has no {where}") from None
+        raise _NotAReport(f"{where} cannot be {json.dumps(first['input'])[:40]}") from None

@@ -15,10 +15,10 @@ from errdiag._cli.explain import explain
 from errdiag._cli.inputs import named_files
 from errdiag._cli.logs import logs
 from errdiag._cli.merge import merge
+from errdiag._cli.options import untabled_help
 from errdiag._cli.output import Output
-from errdiag._cli.plain_values import PlainValuesCommand, PlainValuesGroup
 from errdiag._cli.runner import refused
-from errdiag._cli.scan import EPILOG, scan
+from errdiag._cli.scan import scan
 from errdiag._version import __version__
 from errdiag.errors import ConfigError
 
@@ -46,7 +46,6 @@ def run(arguments: list[str]) -> int:
 
 def _application(arguments: list[str]) -> typer.Typer:
     application = typer.Typer(
-        cls=PlainValuesGroup,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},
@@ -55,8 +54,8 @@ def _application(arguments: list[str]) -> typer.Typer:
     chosen = arguments[0] if arguments and arguments[0] in _COMMANDS else None
     for name, command in _COMMANDS.items():
         if chosen in (None, name):  # building the others' flags would slow every start
-            epilog = EPILOG if command is scan else None
-            application.command(name, cls=PlainValuesCommand, epilog=epilog)(command)
+            epilog = untabled_help() if command is scan else None
+            application.command(name, epilog=epilog)(command)
     return application
 
 

@@ -20,6 +20,9 @@ def named_files(words: Iterable[str], config: str | None) -> list[str]:
         names.append(line.partition(" #")[0].partition(": ")[2].strip(" \"'"))
         with contextlib.suppress(ValueError):
             names += shlex.split(re.sub(r"[][{},]", " ", line), comments=True)
-    # As in `--flag=PATH` and `dataset.py:NAME`.
-    parts = (part for name in names for part in (name, name.split("=")[-1], name.rsplit(":", 1)[0]))
+    # As in `--flag=PATH`, `dataset.py:NAME` and `@FILE`.
+    forms = (
+        (name, name.split("=")[-1], name.rsplit(":", 1)[0], name.lstrip("@")) for name in names
+    )
+    parts = (part for form in forms for part in form)
     return [part for part in dict.fromkeys(parts) if part]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from errdiag._cli import options
+from errdiag._cli.options import Flags, with_flags
 from errdiag._cli.runner import run_check
 from errdiag._config import Config
 from errdiag._monitor import Monitor
@@ -15,7 +15,9 @@ from errdiag._report import Report
 from errdiag.errors import ConfigError
 
 
+@with_flags()
 def logs(
+    flags: Flags,
     paths: Annotated[
         list[str] | None,
         typer.Argument(
@@ -32,14 +34,6 @@ def logs(
         bool,
         typer.Option("--running", help="The job has not ended, so its log may stop at any step."),
     ] = False,
-    config: options.ConfigFile = None,
-    format_name: options.Format = "table",
-    reports: options.Reports = None,
-    quiet: options.Quiet = False,
-    max_failures: options.MaxFailures = None,
-    fail_on: options.FailOn = None,
-    ignore: options.Ignore = None,
-    baseline: options.Baseline = None,
 ) -> int:
     """Group the failures in a job's logs, and name the root cause.
 
@@ -54,7 +48,4 @@ def logs(
             raise ConfigError("no log was named", hint="Name files or folders, or pipe a log in.")
         return check_logs(targets, settings, monitor, follow=follow, running=running)
 
-    flags = options.SharedFlags(
-        config, format_name, reports, quiet, max_failures, fail_on, ignore, baseline
-    )
     return run_check("logs", targets, flags, check).exit_code

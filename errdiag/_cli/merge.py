@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from errdiag._cli import options
+from errdiag._cli.options import Flags, with_flags
 from errdiag._cli.runner import run_check
 from errdiag._cli.scan import BadIndices
 from errdiag._config import Config
@@ -14,18 +14,13 @@ from errdiag._monitor import Monitor
 from errdiag._report import Report
 
 
+@with_flags()
 def merge(
+    flags: Flags,
     paths: Annotated[
         list[str], typer.Argument(metavar="REPORT...", help="The JSON report of every shard.")
     ],
-    config: options.ConfigFile = None,
-    format_name: options.Format = "table",
-    reports: options.Reports = None,
     bad_indices: BadIndices = None,
-    max_failures: options.MaxFailures = None,
-    fail_on: options.FailOn = None,
-    ignore: options.Ignore = None,
-    baseline: options.Baseline = None,
 ) -> int:
     """Join the reports of a sharded scan into the report of a single run.
 
@@ -40,7 +35,4 @@ def merge(
             return merge_shards(paths).report
         return BadIndexFile(bad_indices, paths).write(merge_shards(paths))
 
-    flags = options.SharedFlags(
-        config, format_name, reports, True, max_failures, fail_on, ignore, baseline
-    )
     return run_check("scan", paths, flags, check, files=[bad_indices]).exit_code

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import os
 import signal
@@ -11,10 +10,10 @@ from collections.abc import Callable, Iterable
 
 from errdiag._cli.inputs import named_files
 from errdiag._cli.monitor import TerminalMonitor
-from errdiag._cli.options import SharedFlags
+from errdiag._cli.options import Flags
 from errdiag._cli.output import Output
 from errdiag._config import Config, load_config
-from errdiag._gate import Gate, with_tolerances
+from errdiag._gate import Gate
 from errdiag._monitor import Monitor
 from errdiag._redaction import redacted
 from errdiag._report import Refusal, Report
@@ -24,24 +23,22 @@ from errdiag.errors import ErrdiagError
 def run_check(
     command: str,
     targets: list[str],
-    flags: SharedFlags,
+    flags: Flags,
     check: Callable[[Config, Monitor], Report],
     *,
-    configure: Callable[[Config], Config] = lambda config: config,
     files: Iterable[str | None] = (),
     results_on_stdout: bool = True,
 ) -> Report:
     """Run `check` and deliver its report, or the reason why there is none.
 
-    `configure` lays the command's own flags over the config file. `files` are those that its own
-    flags name, which no report may replace.
+    `files` are those that the command's own flags name, which no report may replace.
     """
     output = Output(results_on_stdout=results_on_stdout)
     monitor = Monitor()
     try:
-        others = named_files(filter(None, [*targets, flags.baseline, *files]), flags.config)
+        others = named_files(filter(None, [*targets, *files, *flags.words()]), flags.config)
         output.choose(flags.format, flags.reports or [], others)
-        config = configure(_with_gate_flags(load_config(flags.config), command, flags))
+        config = load_config(flags.config).for_command(command, flags.given())
         gate = Gate(config.gate, command)
         output.withdraw_earlier_reports(command, targets)
         monitor = TerminalMonitor(config.error_handling, quiet=flags.quiet)
@@ -73,15 +70,3 @@ def refused(command: str, targets: list[str], error: Exception) -> Report:
             "".join(traceback.format_exception(error)) if os.getenv("ERRDIAG_DEBUG") else None,
         )
     return redacted(Report.refused(command, targets, refusal))
-
-
-def _with_gate_flags(config: Config, command: str, flags: SharedFlags) -> Config:
-    gate = with_tolerances(
-        config.gate,
-        command,
-        max_failures=flags.max_failures,
-        fail_on=flags.fail_on,
-        ignore=flags.ignore or [],
-        baseline=flags.baseline,
-    )
-    return dataclasses.replace(config, gate=gate)

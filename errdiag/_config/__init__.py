@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from errdiag._config.checkpoint import CheckpointConfig
 from errdiag._config.error_handling import ErrorHandlingConfig
 from errdiag._config.gate import GateConfig
 from errdiag._config.scan import ScanConfig
+from errdiag._config.setting import override
 from errdiag._files import StrPath
 
 __all__ = [
@@ -25,8 +27,6 @@ __all__ = [
 
 DEFAULT_FILES = ("errdiag.yaml", "errdiag.yml")
 
-Section = TypeVar("Section", ErrorHandlingConfig, ScanConfig, CheckpointConfig, GateConfig)
-
 
 @dataclass(frozen=True)
 class Config:
@@ -34,6 +34,17 @@ class Config:
     scan: ScanConfig = field(default_factory=ScanConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     gate: GateConfig = field(default_factory=GateConfig)
+
+    def for_command(self, command: str, given: Mapping[str, Mapping[str, Any]]) -> Config:
+        """With the settings that one call has `given`, by section, laid over the file's."""
+        gate = self.gate.for_command(command, **given["gate"])
+        names = given.keys() - {"gate"}
+        others = {name: override(getattr(self, name), **given[name]) for name in names}
+        return dataclasses.replace(self, gate=gate, **others)
+
+
+#: The class of each section, by its name.
+SECTIONS: dict[str, type] = {name: type(section) for name, section in vars(Config()).items()}
 
 
 def load_config(path: StrPath | None) -> Config:
@@ -45,8 +56,3 @@ def load_config(path: StrPath | None) -> Config:
     from errdiag._config.file import read_config_file  # imports yaml and pydantic
 
     return read_config_file(path, Config)
-
-
-def override(section: Section, **flags: Any) -> Section:
-    """`section` with the flags that were given, that is, those that are not None."""
-    return dataclasses.replace(section, **{k: v for k, v in flags.items() if v is not None})

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from errdiag._config.bounds import require_at_least
+from errdiag._config.setting import Setting, check_bounds
 
 #: Set in a scan's workers and their children. A wrapper then lets failures through to the scan.
 SCANNING_VARIABLE = "ERRDIAG_SCANNING"
@@ -14,40 +15,32 @@ _LONGEST_SLEEP = 3600.0
 
 @dataclass
 class ErrorHandlingConfig:
-    """How failures are retried and summarised.
+    """How failures are retried and summarised, by the wrappers and by a scan."""
 
-    Attributes:
-        enabled: If false, errors propagate, and a scan stops at its first failure.
-        maximum_exceptions: Attempts at one fetch before giving up.
-        backoff_after: Failures at one fetch after which each further attempt waits.
-        sleep_backoff: The first wait, in seconds.
-        sleep_backoff_power: Each next wait is this many times longer.
-        log_full_exception: Log every traceback.
-        flush_exception_summary_every: Log and reset the summary every so many fetches.
-        report_top_n_exception_types: Rows of the summary and of the live table.
-        exception_location_traceback_depth: Frames in a location.
-    """
-
-    enabled: bool = True
-    maximum_exceptions: int = 10
-    backoff_after: int = 5
-    sleep_backoff: float = 0.1
-    sleep_backoff_power: float = 2.0
-    log_full_exception: bool = False
-    flush_exception_summary_every: int = 500
-    report_top_n_exception_types: int = 5
-    exception_location_traceback_depth: int = 3
+    enabled: Annotated[bool, Setting("If off, stop at the first failure.")] = True
+    maximum_exceptions: Annotated[
+        int, Setting("Attempts at a sample, or failed steps in a row.", "N", at_least=1)
+    ] = 10
+    backoff_after: Annotated[
+        int, Setting("Failed attempts after which to sleep.", "N", at_least=0)
+    ] = 5
+    sleep_backoff: Annotated[float, Setting("The first sleep.", "SECONDS", at_least=0)] = 0.1
+    sleep_backoff_power: Annotated[
+        float, Setting("How many times longer each next sleep is.", "X", at_least=0)
+    ] = 2.0
+    log_full_exception: Annotated[bool, Setting("Print every traceback.")] = False
+    flush_exception_summary_every: Annotated[
+        int, Setting("Samples between plain summaries.", "N", at_least=1)
+    ] = 500
+    report_top_n_exception_types: Annotated[
+        int, Setting("Rows of the summary or live table.", "N", at_least=1)
+    ] = 5
+    exception_location_traceback_depth: Annotated[
+        int, Setting("Frames in a location.", "N", at_least=1)
+    ] = 3
 
     def __post_init__(self) -> None:
-        require_at_least(
-            self,
-            maximum_exceptions=1,
-            backoff_after=0,
-            flush_exception_summary_every=1,
-            report_top_n_exception_types=1,
-            exception_location_traceback_depth=1,
-        )
-        require_at_least(self, whole=False, sleep_backoff=0, sleep_backoff_power=0)
+        check_bounds(self)
 
 
 def backoff_seconds(config: ErrorHandlingConfig, failures: int) -> float:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
 
+from errdiag._config.setting import Panel, Setting, override
 from errdiag._failure import Severity
 from errdiag._rules import RULES
 from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError
 
 _AMOUNT = re.compile(r"((?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%?)", re.A | re.I)
-_COMMANDS = ("scan", "merge", "check-ckpt", "logs")
+SCANS = ("scan", "merge")
+_COMMANDS = (*SCANS, "check-ckpt", "logs")
+_SHARED_RULES = ("exception", "crash", "hang", "non-finite")
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 
 
@@ -29,10 +32,16 @@ class Allowance(NamedTuple):
 
 @dataclass(frozen=True)
 class GateConfig:
-    max_failures: str | int | None = None  # a count, or a share such as "0.1%"
-    fail_on: Severity = "error"
-    ignore: list[str] = field(default_factory=list)  # [COMMAND:]RULE, and fingerprints
-    baseline: str | None = None
+    max_failures: Annotated[
+        str | int | None, Setting("Pass with up to this many failed items.", "N|P%", Panel.GATE)
+    ] = None
+    fail_on: Annotated[Severity, Setting("error or warning.", "SEVERITY", Panel.GATE)] = "error"
+    ignore: Annotated[list[str], Setting("Tolerate a rule or a fingerprint.", "ID", Panel.GATE)] = (
+        field(default_factory=list)
+    )
+    baseline: Annotated[
+        str | None, Setting("Fail only on what is new since this JSON report.", "FILE", Panel.GATE)
+    ] = None
 
     def __post_init__(self) -> None:
         self.allowance()
@@ -40,6 +49,18 @@ class GateConfig:
         entries = [self.ignore] if isinstance(self.ignore, str) else self.ignore
         names = [_known_id(name) for entry in entries for name in re.findall(r"[^\s,]+", entry)]
         object.__setattr__(self, "ignore", list(dict.fromkeys(names)))
+
+    def for_command(self, command: str, **given: Any) -> GateConfig:
+        """What applies of a config file's section, with the tolerances of one call laid over it."""
+        config = self
+        if command not in SCANS:
+            # One file serves every command, and what is meant for images must not pass a dead job.
+            kept = [name for name in self.ignore if name not in _SHARED_RULES]
+            config = replace(self, max_failures=None, ignore=kept)
+        config = override(config, **given)
+        ours = ("", *SCANS) if command in SCANS else ("", command)
+        entries = (name.rpartition(":") for name in config.ignore)
+        return replace(config, ignore=[name for scope, _, name in entries if scope in ours])
 
     def allowance(self) -> Allowance | None:
         """What `max_failures` stands for."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from errdiag._config.bounds import require_at_least
+from errdiag._config.setting import Panel, Setting, check_bounds
 from errdiag.errors import ConfigError
 
 EXEMPTABLE_RULES = ("non-finite", "schema-drift", "collate")
@@ -13,25 +13,50 @@ EXEMPTABLE_RULES = ("non-finite", "schema-drift", "collate")
 
 @dataclass(frozen=True)
 class ScanConfig:
-    workers: int | None = None
-    timeout: float = 60.0  # 0 turns it off
-    load_timeout: float = 0.0
-    retries: int = 1
-    seed: int | None = None
-    only: str | None = None
-    limit: int | None = None
-    sample: int | None = None
-    batch_size: int | None = None
-    args: dict[str, Any] = field(default_factory=dict)
-    checks: list[str] = field(default_factory=list)
-    exempt: dict[str, list[str]] = field(default_factory=dict)  # field patterns, by rule
-    step: str | None = None
-    init: str | None = None
-    replay_timeout: float = 120.0  # 0 turns the replay off
+    workers: Annotated[
+        int | None,
+        Setting("Processes (up to 8; one for a stream).", "N", Panel.WORKERS, at_least=1),
+    ] = None
+    timeout: Annotated[
+        float, Setting("For each sample; 0 for none.", "SECONDS", Panel.WORKERS, at_least=0)
+    ] = 60.0
+    load_timeout: Annotated[
+        float, Setting("For loading.", "SECONDS", Panel.WORKERS, at_least=0)
+    ] = 0.0
+    retries: Annotated[
+        int, Setting("Further attempts at a sample.", "N", Panel.WORKERS, at_least=0)
+    ] = 1
+    seed: Annotated[
+        int | None, Setting("Seed each sample by its index.", "N", Panel.WHICH, at_least=0)
+    ] = None
+    only: Annotated[str | None, Setting("3,17,40-90 or @FILE.", "LIST", Panel.WHICH)] = None
+    limit: Annotated[int | None, Setting("The first N.", "N", Panel.WHICH, at_least=1)] = None
+    sample: Annotated[int | None, Setting("N at random, seeded.", "N", Panel.WHICH, at_least=1)] = (
+        None
+    )
+    batch_size: Annotated[
+        int | None, Setting("Samples must stack; steps get N each.", "N", Panel.RULES, at_least=1)
+    ] = None
+    args: Annotated[dict[str, Any], Setting("Feed the factory.", "KEY=VALUE", flag="--arg")] = (
+        field(default_factory=dict)
+    )
+    checks: Annotated[
+        list[str],
+        Setting("Run your assertion on each sample.", "FILE:FUNC", Panel.RULES, flag="--check"),
+    ] = field(default_factory=list)
+    exempt: Annotated[
+        dict[str, list[str]], Setting("Exempt a field from a rule.", "RULE:FIELD", Panel.RULES)
+    ] = field(default_factory=dict)
+    step: Annotated[str | None, Setting("The step, if not train_step.", "NAME", Panel.STEPS)] = None
+    init: Annotated[
+        str | None, Setting("The state's maker, if not init_state.", "NAME", Panel.STEPS)
+    ] = None
+    replay_timeout: Annotated[
+        float, Setting("To trace a NaN; 0 for no tracing.", "SECONDS", Panel.STEPS, at_least=0)
+    ] = 120.0
 
     def __post_init__(self) -> None:
-        require_at_least(self, workers=1, retries=0, seed=0, limit=1, sample=1, batch_size=1)
-        require_at_least(self, whole=False, timeout=0, load_timeout=0, replay_timeout=0)
+        check_bounds(self)
         for rule in self.exempt:
             if rule not in EXEMPTABLE_RULES:
                 raise ConfigError(

@@ -7,7 +7,7 @@ import pytest
 from command import valid
 from hypothesis import given
 from hypothesis import strategies as st
-from made_reports import finding, interrupted, refused, report, saying
+from made_reports import AWKWARD, finding, interrupted, refused, report, saying
 
 from errdiag._render import FORMATS, render
 from errdiag._report import Finding, Report
@@ -37,6 +37,10 @@ def test_a_report_reads_back_as_it_was(original, encoding, read):
     text = render(original, "json")
     assert read("\r\n" + text.replace("\n", "\r\n"), encoding) == original
     assert Report.from_dict(valid(json.loads(text))) == original
+
+
+def test_any_text_survives_the_way_back_from_a_dict():
+    assert Report.from_dict(saying(AWKWARD).to_dict()) == saying(AWKWARD)
 
 
 def test_numbers_that_another_tool_has_respelled_are_read(read):

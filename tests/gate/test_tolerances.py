@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from made_reports import finding, interrupted, refused, report, warning
 
 from errdiag._config import GateConfig
-from errdiag._gate import Gate, with_tolerances
+from errdiag._gate import Gate
 from errdiag.errors import ConfigError
 
 
@@ -204,9 +204,7 @@ def test_a_report_passes_exactly_when_its_failed_items_fit(groups, limit):
 )
 def test_a_config_ignores_a_shared_rule_for_scans_unless_it_names_the_command(entry, commands):
     def passes(command, config, flags=()):
-        config = with_tolerances(
-            config, command, max_failures=None, fail_on=None, ignore=flags, baseline=None
-        )
+        config = config.for_command(command, ignore=flags)
         result = report(finding(rule="non-finite"), command=command)
         return Gate(config, command).apply(result).passed
 
