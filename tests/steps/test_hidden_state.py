@@ -146,6 +146,23 @@ def test_the_step_that_spoils_it_is_blamed_and_no_other(library, make):
     assert scanned.caveats == []
 
 
+def test_a_lazy_module_whose_first_step_fails():
+    model = torch.nn.LazyLinear(1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        target = torch.as_tensor(batch["y"]).log()  # born
+        loss = (model(torch.as_tensor(batch["x"]))[:, 0] - target).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    scanned = scan(step, None, batches(4, y=0)[1:])
+    scanned.assert_born("forward", at=0)
+    assert scanned.caveats == [] and scanned.warnings == {}
+
+
 def test_a_nan_that_outlives_the_rollback_costs_the_worker_and_no_later_step(errdiag):
     errdiag.write("site-packages/library.py", LIBRARY)
     source = """

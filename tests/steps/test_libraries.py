@@ -85,6 +85,25 @@ def train_step(batch):
     return loss
 """
 
+SHARDED = """
+import os
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+model, mesh = network(), init_device_mesh("cpu", (1,))
+for part in (model[0], model):
+    fully_shard(part, mesh=mesh)
+optimizer = torch.optim.Adam(model.parameters())
+def train_step(batch):
+    loss = loss_of(model, batch)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
+
 KERAS = """
 import os
 os.environ.update(KERAS_BACKEND="BACKEND", KERAS_HOME=".")
@@ -107,6 +126,7 @@ SCRIPTS = {
     "Accelerator": ("accelerate", TORCH + ACCELERATOR),
     "Fabric": ("lightning", TORCH + FABRIC),
     "Lightning": ("lightning", TORCH + LIGHTNING_TRAINER),
+    "FSDP, which frees the memory of tensors": ("torch", TORCH + SHARDED),
     "Keras on JAX": ("keras", KERAS.replace('BACKEND", ', 'jax", ')),
     "Keras on torch": ("keras", KERAS.replace('BACKEND", ', 'torch", ')),
 }

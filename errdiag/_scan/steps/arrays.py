@@ -36,7 +36,20 @@ def kind_of(value: object) -> Kind | None:
     if cls not in _KINDS:
         _KINDS[cls] = _kind_of_class(value)
     kind = _KINDS[cls]
-    return None if kind == "torch" and getattr(value, "is_meta", False) else kind
+    return None if kind == "torch" and _is_hollow(value) else kind
+
+
+def _is_hollow(tensor: Any) -> bool:
+    """It has a shape and no values. FSDP frees a tensor's memory, and a read would then crash."""
+    torch = sys.modules["torch"]
+    if tensor.is_meta:
+        return True
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    try:
+        return bool(tensor.numel() and not tensor.untyped_storage().nbytes())
+    except RuntimeError:  # it has no storage of its own, as under vmap
+        return False
 
 
 def _kind_of_class(value: object) -> Kind | None:
@@ -48,8 +61,14 @@ def _kind_of_class(value: object) -> Kind | None:
     if jax and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return None if is_reference(value) else "jax"
     if torch and isinstance(value, torch.Tensor):
-        return None if torch.nn.parameter.is_lazy(value) else "torch"
+        return None if is_lazy(value) else "torch"
     return None
+
+
+def is_lazy(value: object) -> bool:
+    """Whether `value` is a weight of a lazy torch module, which its first call will make."""
+    torch = sys.modules.get("torch")
+    return bool(torch and issubclass(type(value), torch.nn.parameter.UninitializedTensorMixin))
 
 
 def is_reference(value: object) -> bool:

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from errdiag._scan.steps.arrays import is_inexact, is_reference, kind_of
+from errdiag._scan.steps.arrays import is_inexact, is_lazy, is_reference, kind_of
 from errdiag._stacks import is_user_file
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
@@ -171,6 +171,8 @@ class Walk:
             self.leaves.append(Leaf(path, value[...] if is_reference(value) else value))
         elif issubclass(cls, float):
             self.leaves.append(Leaf(path, value))
+        elif is_lazy(value):
+            self._mark(parent)
 
     def _enter(self, holder: Any, path: str, depth: int) -> None:
         if self._in_bulk and is_table(holder):

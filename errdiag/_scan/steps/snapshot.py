@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import random
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from errdiag._scan.steps import objects
-from errdiag._scan.steps.arrays import is_reference, kind_of
+from errdiag._scan.steps.arrays import is_lazy, is_reference, kind_of
 
 _BYTES_PER_RECORD = 100
 _RESOURCES = (io.IOBase, threading.Thread, type(threading.Lock()), type(threading.RLock()))
@@ -184,6 +185,8 @@ class _Holder(_Saved):
             return self.original()
         if original is None and not isinstance(self.original, weakref.ref):
             original = restoration.holders.get(self._id)
+        elif original is not None and type(original) is not self._cls:  # a lazy module has run
+            object.__setattr__(original, "__class__", self._cls)
         holder = original if type(original) is self._cls else self._blank()
         restoration.unfilled.append((self, holder))
         return holder
@@ -280,6 +283,8 @@ class _Tensor(_Saved):
     def restore(self, original: Any, restoration: _Restoration) -> Any:
         if original is None or not self._is_leaf:
             original = self._copy.to(self._device, copy=True).requires_grad_(self._requires_grad)
+        elif kind_of(original) is None:  # its memory has been freed
+            return original
         elif not self._copied_into(original):
             original.data = self._copy.to(self._device, copy=True)
         original.grad = None if self._grad is None else self._grad.to(self._device, copy=True)
@@ -321,6 +326,8 @@ def _save_rewindable(value: Any) -> _Rewindable | None:
     cls = type(value)
     if is_reference(value):
         return _Rewindable(value, lambda old: value.__setitem__(..., old), np.array(value[...]))
+    if is_lazy(value):
+        return _Rewindable(value, functools.partial(_make_lazy, value), cls)
     if issubclass(cls, np.random.Generator):
         bits = value.bit_generator
         return _Rewindable(value, lambda state: setattr(bits, "state", state), bits.state)
@@ -330,3 +337,9 @@ def _save_rewindable(value: Any) -> _Rewindable | None:
     if issubclass(cls, np.random.RandomState) or (torch and cls is torch.Generator):
         return _Rewindable(value, value.set_state, value.get_state())
     return None
+
+
+def _make_lazy(tensor: Any, cls: type) -> None:
+    if type(tensor) is not cls:
+        tensor.grad, tensor.data = None, tensor.data.new_empty(0)
+        tensor.__class__ = cls
