@@ -218,6 +218,17 @@ def test_a_large_array_that_the_step_trains(monkeypatch, ones, bad):
     assert not any(caveat.startswith("Changes to") for caveat in scanned.caveats)
 
 
+def test_a_librarys_own_infinity_is_no_result_but_its_nan_is(library):
+    trainer = library.Box(np.ones(1), best={"loss": 1.0})
+
+    def step(value):
+        trainer.best["loss"] = float(value)
+        return 1.0
+
+    scanned = scan(step, None, ["-inf", "nan", "1"])
+    assert scanned.only_failure().context["poisoned"] == ["trainer.best.loss"]
+
+
 def test_a_nan_among_plain_numbers_is_named():
     history = [1.0] * 1000
 

@@ -66,23 +66,25 @@ def train_step(batch):
 """
 
 LIGHTNING_TRAINER = """
-import lightning
+import lightning, warnings
+warnings.simplefilter("ignore")
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.network = network()
+    def training_step(self, batch):
+        self.log("loss", loss := loss_of(self.network, batch))
+        return loss
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
-trainer = lightning.Trainer(accelerator="cpu", logger=False)
-trainer.strategy.connect(Module())
-trainer.lightning_module.trainer = trainer
-trainer.strategy.setup_optimizers(trainer)
+module = Module()
+trainer = lightning.Trainer(
+    accelerator="cpu", logger=False, enable_checkpointing=False, max_epochs=0
+)
 def train_step(batch):
-    loss = loss_of(trainer.lightning_module.network, batch)
-    trainer.optimizers[0].zero_grad()
-    loss.backward()
-    trainer.optimizers[0].step()
-    return loss
+    trainer.fit_loop.max_epochs += 1
+    trainer.fit(module, torch.utils.data.DataLoader([batch], batch_size=None))
+    return trainer.callback_metrics["loss"]
 """
 
 SHARDED = """

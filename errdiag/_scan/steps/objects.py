@@ -10,6 +10,7 @@ import enum
 import functools
 import io
 import logging
+import math
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -127,16 +128,20 @@ class Walk:
         self.holders: dict[int, Any] = {}
         self.tables: set[int] = set()  # those with numbers that could be NaN
         self.partly_read: list[str] = []
+        self.sentinels: set[str] = set()  # a library's Python infinities: "never", "no best yet"
+        self._is_in_a_library = False
         self._left_out, self._in_bulk = left_out, in_bulk
         self._paths: dict[int, str] = {}  # of the arrays
         self._parents: defaultdict[int, list[int]] = defaultdict(list)
         self._with_arrays: set[int] = set()
-        self._waiting: deque[tuple[Any, str]] = deque()
+        self._waiting: deque[tuple[Any, str, bool]] = deque()
 
     def visit(self, value: Any, path: str) -> None:
+        self._is_in_a_library = False
         self._meet(value, path, 0, 0)
         while self._waiting:
-            self._enter(*self._waiting.popleft(), 0)
+            holder, path, self._is_in_a_library = self._waiting.popleft()
+            self._enter(holder, path, 0)
 
     def has_array(self, value: Any) -> bool:
         """Whether a value that was visited is an array, or leads to one."""
@@ -147,6 +152,8 @@ class Walk:
         if cls in ATOMS:
             if cls is float or cls is complex:
                 self.leaves.append(Leaf(path, value))
+            if cls is float and self._is_in_a_library and math.isinf(value):
+                self.sentinels.add(path)
         elif key in self._with_arrays:
             self._mark(parent)
             if issubclass(cls, np.generic):  # one number may stand in many places
@@ -159,7 +166,7 @@ class Walk:
             self.holders[key] = value
             self._parents[key].append(parent)
             if shape == "library" or depth > _DEEPEST_RECURSION:
-                self._waiting.append((value, path))
+                self._waiting.append((value, path, self._is_in_a_library or shape == "library"))
             else:
                 self._enter(value, path, depth + 1)
         elif issubclass(cls, np.generic) and not is_inexact(value):

@@ -65,10 +65,6 @@ class StepRunner:
         self._investigator = Investigator(
             self._timeline, self._rerun, self._events, config, watchdog
         )
-        if any(type(value).__name__ == "Compiled" for value in [step, *self._timeline.variables()]):
-            self._caveats["ahead of time"] = (
-                "Indices out of range in a function that was compiled ahead of time."
-            )
 
     def run(self, index: int, batch: object) -> StepOutcome:
         """The state of a failed step is left for a debugger to see, until the next one starts."""

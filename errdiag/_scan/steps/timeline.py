@@ -202,6 +202,8 @@ class Timeline:
                 self._plain_roots.append(root)
                 self.loose += walk.leaves[start:]
                 del walk.leaves[start:]
+        if walk.sentinels:
+            walk.leaves = [leaf for leaf in walk.leaves if leaf.path not in walk.sentinels]
         for path in walk.partly_read:
             self._caveats[f"The older entries of {path}, a long list of single numbers."] = None
         return walk

@@ -57,6 +57,8 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self._check_time()
+        if not torch.is_anomaly_enabled():  # a trainer has turned it off, as Lightning's does
+            torch.set_anomaly_enabled(True, False)
         call = Call.of(function, args, kwargs or {})
         for tensor in call.tensors():
             self._meet(tensor)
