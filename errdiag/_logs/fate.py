@@ -26,7 +26,8 @@ def fate_of(incident: Incident, vitals: Vitals, roster: Roster) -> Fate:
     now = vitals.pulse(line.speaker)
     beats, own_beats = now.beats - then.beats, now.own_beats - then.own_beats
     has_finished = now.finishes > then.finishes
-    if incident.buffer and not has_finished and vitals.may_be_flushed(line.number, incident.buffer):
+    buffer = incident.buffer or (0 if then.beats else incident.early_buffer)
+    if buffer and not has_finished and vitals.may_be_flushed(line.number, buffer):
         beats = own_beats = 0
     if incident.gravity is Gravity.IGNORED:
         return Fate.SURVIVED

@@ -15,28 +15,19 @@ from errdiag._stacks import display_path, looks_like_library
 
 MESSAGE_CHARACTERS = 1000
 
-#: The most that Python holds back of standard output: as a rule, and on any release or disk.
-USUAL_BUFFER = 1 << 14
-LARGEST_BUFFER = 1 << 18
-
 _QUOTED = 200
 _LAUNCHER_SCRIPT = re.compile(r"/bin/[\w-]+$")
 _SHRUG = re.compile(
     r"(?i)\b(?:retry|try(?:ing)? again|continuing|skipping|ignor|falling back|reducing|non-fatal)"
 )
-_RUN_FAILED = (
+RUN_FAILED = (
     r"\b(?:train(?:ing)?|run|job|experiment)(?: loop| run)?(?: has)? (?:failed|crashed|aborted)"
     r"(?!.*\b(?:retry|restart|resum|continu))"
 )
 _DESPAIR = re.compile(
     r"(?i)giving up|gave up|\baborting\b|\bexiting\b|\bnot (?:retry|continu)|no more retr"
     r"|retr\w+ (?:limit|budget)|retr\w+ exhausted|(?:cannot|can't|unable to) continue"
-    rf"|{_RUN_FAILED}"
-)
-_ENDS_THE_RUN = re.compile(
-    rf"(?i){_RUN_FAILED}|(?<!non-)\bfatal\b|\b(?:exiting|aborting|shutting down)\W*$"
-    r"|unhandled|uncaught"
-    r"|(?:error|exception)(?: occurred)? (?:in|during|while) (?:the )?(?:training|main)(?! step)"
+    rf"|{RUN_FAILED}"
 )
 #: Text that only speaks of a failure: advice, a setting, or what a model was asked or answered.
 _HEARSAY = re.compile(
@@ -85,6 +76,7 @@ class Incident:
     first_seen: bool = False  # the launcher names it as the first failure that it observed
     flushes_late: bool = False  # buffered output from before the failure may follow it
     buffer: int = 0  # if it seems to end the run, the bytes of older output that may follow it
+    early_buffer: int = 0  # the same, if no step precedes it
     collective: str | None = None  # the one in which it timed out
     next_command: str | None = None
     doubts: list[str] = field(default_factory=list)
@@ -117,11 +109,6 @@ def is_shrug(text: str) -> bool:
 def is_despair(text: str) -> bool:
     """Whether the program says that it stops here."""
     return _DESPAIR.search(text, 0, 400) is not None
-
-
-def ends_the_run(text: str) -> bool:
-    """Whether the program says that the whole run has failed, and not one of its tasks."""
-    return _ENDS_THE_RUN.search(text, 0, 400) is not None and not is_shrug(text)
 
 
 def is_hearsay(lead: str) -> bool:

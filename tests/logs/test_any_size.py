@@ -116,7 +116,7 @@ def test_each_known_message_and_signal_is_a_cue():
     lines = [needle.upper() for row in SIGNATURES if row.standalone for needle in row.needles]
     lines += ["Killed", "Bus error", "F0304 02:21:41.4 1 a.cc:8] no device", "KeyError: 1"]
     found = lines_with_cues([text.encode() for line in lines for text in (line, "an owl")])
-    assert found == set(range(0, 2 * len(lines), 2))
+    assert set(found) == set(range(0, 2 * len(lines), 2))
 
 
 def test_a_quiet_log_is_hardly_parsed(tmp_path, monkeypatch):
@@ -124,6 +124,27 @@ def test_a_quiet_log_is_hardly_parsed(tmp_path, monkeypatch):
     monkeypatch.setattr(Log, "read_line", lambda _, number, text: parsed.append(number))
     read(tmp_path, steps(0, 100_000))
     assert len(parsed) == skimmer.FIRST_REPEATS + skimmer.LAST_REPEATS
+
+
+@pytest.mark.parametrize(
+    ("middle", "expected"),
+    [
+        ([], []),
+        (["step 7 loss inf on owl"], ["warning non-finite"]),
+        (["step 7 loss 1 on owl, val_loss NaN"], ["root non-finite"]),
+        (["step 7 loss 1 on owl: CUDA out of memory. Tried to"], ["warning system-fault"]),
+    ],
+)
+def test_steps_that_end_in_free_text_are_repeats(
+    tmp_path, monkeypatch, small_blocks, middle, expected
+):
+    parsed, read_line = [], Log.read_line
+    monkeypatch.setattr(Log, "read_line", lambda *args: parsed.append(0) or read_line(*args))
+    lines = [f"step 7 loss 1 on {text}" for text in free_text(random.Random(0), 4000)]
+    log = [*lines, *middle, *lines]
+    skimmed = gist(read(tmp_path, log))
+    assert len(parsed) < 1000
+    assert skimmed == gist(read(tmp_path, log[3990:4010])) == expected
 
 
 def test_the_sieve_notices_one_changed_letter_anywhere():

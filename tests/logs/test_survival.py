@@ -152,7 +152,9 @@ def test_other_ranks_training_on_do_not_revive_a_dead_one(tmp_path):
 
 
 def test_an_exception_caught_at_the_top_of_the_script_is_survived(tmp_path):
-    assert read(tmp_path, steps(), fault(), steps(5)).passed
+    in_loop = ("/job/train.py", 90, "<module>", "step(batch)")
+    assert read(tmp_path, steps(), traceback("KeyError: 1", in_loop, MODEL), steps(5)).passed
+    assert read(tmp_path, steps(), fault(), steps(5, 2000)).passed
     assert read(tmp_path, fault("ModuleNotFoundError: No module named 'apex'"), steps()).passed
     assert read(tmp_path, ["ERROR bad batch"], fault(), steps(5, 1)).passed
 

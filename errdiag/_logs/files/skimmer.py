@@ -4,7 +4,8 @@ A line's wording is its text without the numbers. Every line is parsed until its
 many times in a row to no effect. Of the further repeats only the last few are, just before the next
 line that is none. So the parsers see each run of repeats begin and end, however long it is.
 
-Free text never repeats, so there the lines with none of the parsers' cues count as one wording.
+Free text never repeats, so there the lines with none of the parsers' cues count as one wording,
+and the wording of a step ends with its last number that matters.
 """
 
 from __future__ import annotations
@@ -109,8 +110,11 @@ class Skimmer:
             cued = lines_with_cues([text for _, text in lines])
         order = self._order
         for index, ((number, text), wording) in enumerate(zip(lines, wordings, strict=True)):
-            if is_free_text and index not in cued and not self._log.columns.in_table:
-                wording = _FREE_TEXT
+            if is_free_text and not self._log.columns.in_table:
+                if index not in cued:
+                    wording = _FREE_TEXT
+                elif b"nan" not in text:
+                    wording = hash(text[: cued[index]].translate(None, _NOT_WORDING))
             repeats = self._repeats.get(wording, 0)
             if repeats < FIRST_REPEATS or self._log.wants_more:
                 self._parse_held()

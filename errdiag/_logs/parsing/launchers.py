@@ -13,7 +13,10 @@ from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident, memory_
 from errdiag._logs.parsing.roster import MOST_RANKS, Roster
 from errdiag._logs.parsing.vitals import Vitals
 
-PHRASES = (" code", "exit status", "return status", "signal", "exitcode")
+PHRASES = (
+    *("exitcode", "exit code", "with code", "return code", "exit status", "return status"),
+    *("received signal", "caught signal", "on signal"),
+)
 
 CUES = (
     *SIGNAL_NUMBERS,

@@ -25,6 +25,8 @@ CUES = tuple(
     for parser in (dumps, launchers, messages, progress, roster, tracebacks, vitals)
     for cue in parser.CUES
 )
+#: In a line with none but these, what follows the last one's number does not matter.
+ROUTINE_CUES = (*vitals.STEP_CUES, roster.RANK_CUE)
 
 _AFTERMATH_LINES = 200
 _PATIENCE_LINES = 5000  # further ones, in search of a step of training

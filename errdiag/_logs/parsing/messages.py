@@ -8,11 +8,10 @@ from errdiag._classify import SIGNATURES
 from errdiag._classify.signature import Signature, matcher
 from errdiag._failure import Failure
 from errdiag._logs.incident import (
-    LARGEST_BUFFER,
     MESSAGE_CHARACTERS,
+    RUN_FAILED,
     Gravity,
     Incident,
-    ends_the_run,
     is_despair,
     is_hearsay,
     is_shrug,
@@ -20,6 +19,7 @@ from errdiag._logs.incident import (
     with_named_rank,
 )
 from errdiag._logs.lines import NOBODY, Line
+from errdiag._logs.parsing import flushing
 from errdiag._logs.parsing.tracebacks import looks_like_exception
 from errdiag._text import clip
 
@@ -31,7 +31,7 @@ PHRASES = tuple(needle for row in _STANDALONE for needle in row.needles if row.p
 CUES = (
     *(re.escape(needle) for row in _STANDALONE for needle in row.needles),
     *(r"error\b(?!=)", "exception", "critical", "fatal", "f000", ": f ", "level=f", r"\.cpp:"),
-    *(r"what\(", "can't open", "no module", "command not found"),
+    *(r"what\(", "can't open", "no module", "command not found", "training .*(?:fail|crash|abort)"),
 )
 
 _RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
@@ -40,6 +40,7 @@ _BAD_COMMAND = re.compile(
     r"^\S+\.py: error: |^\S*python[\d.]*: (?:can't open|no module)"
     r"|^error: unrecognized arguments|^\S+: line \d+: \S+: command not found"
 )
+_TRAINING_FAILED = re.compile(rf"\W{{0,8}}(?=training ){RUN_FAILED}(?:[:.!]|$| with| at| due)")
 _FIX_COMMAND = "Correct the command that starts the job."
 _PID = re.compile(
     r"^\S+?:(\d{1,9}):\d+ \[\d+\]|\] \S+?:(\d{1,9}):\d+ \[|\bpid=(\d{1,9})|killed process (\d{1,9})"
@@ -75,6 +76,7 @@ def incident_in(line: Line, lowered: str) -> Incident | None:
         "critical" in lowered or "fatal" in lowered or "f" in lowered[:2] or ": f " in lowered
     )
     is_fatal = may_be_fatal and line.level == "F" and "dump debug info" not in lowered
+    is_fatal |= "training " in lowered[:20] and bool(_TRAINING_FAILED.match(lowered))
     if is_fatal or ("ERROR" in line.text and line.level == "E" and is_despair(lowered)):
         failure = Failure("logged-error", _words(line.text))
         return _incident(line, lowered, failure, Gravity.REPORTED)
@@ -116,14 +118,11 @@ def _incident(line: Line, lowered: str, failure: Failure, gravity: Gravity) -> I
         who = NOBODY  # srun gives the line the label of the node's first task
     elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
         who = who._replace(pid=int(match[match.lastindex or 0]))
-    return Incident(
-        failure=failure,
-        gravity=gravity,
-        evidence=[quoted(line)],
-        who=who,
-        time=line.time,
-        buffer=LARGEST_BUFFER if ends_the_run(_words(line.text)) else 0,
+    incident = Incident(
+        failure=failure, gravity=gravity, evidence=[quoted(line)], who=who, time=line.time
     )
+    flushing.weigh_message(incident, _words(line.text), line.level)
+    return incident
 
 
 def _is_error(name: str) -> bool:

@@ -11,7 +11,8 @@ from errdiag._logs.lines import NOBODY, Line, Speaker
 
 MOST_RANKS = 1 << 17
 
-CUES = (r"rank\W*\d", r"rank.i[nd]", r"process\W*\d", r"process.i[nd]", "world.size")
+RANK_CUE = r"rank\W*\d"
+CUES = (RANK_CUE, r"rank.i[nd]", r"process\W*\d", r"process.i[nd]", "world.size")
 
 #: torchrun's --log-dir: RUN/attempt_N/LOCAL_RANK/stdout.log, stderr.log and error.json.
 ATTEMPT_FOLDER = re.compile(

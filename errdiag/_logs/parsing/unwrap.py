@@ -12,12 +12,9 @@ from errdiag._failure import Cause, Failure, Location
 from errdiag._grouping import group_key
 from errdiag._logs.advice import next_command
 from errdiag._logs.incident import (
-    LARGEST_BUFFER,
     MESSAGE_CHARACTERS,
-    USUAL_BUFFER,
     Gravity,
     Incident,
-    ends_the_run,
     is_despair,
     is_shrug,
     quoted,
@@ -25,6 +22,7 @@ from errdiag._logs.incident import (
     with_named_rank,
 )
 from errdiag._logs.lines import Line, Speaker
+from errdiag._logs.parsing import flushing
 from errdiag._logs.parsing.chain import Block, Chain
 from errdiag._logs.parsing.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
 from errdiag._logs.parsing.interleaving import ends_in_collective
@@ -52,9 +50,6 @@ _OWN_RANK = re.compile(
     r"NCCL communicator was aborted on rank (\d{1,6})|\[(?:Rank )?(\d{1,6})\] (?:Watchdog|is sett)"
 )
 _LAST_WORDS = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
-_TRAINING_LOOP = re.compile(
-    r"_?(?:run_|do_|pre|inner_)?(?:train(?:ing)?|fit|finetune)(?:_loop|_model)?"
-)
 _INTERLEAVED = "Several processes printed tracebacks at once with no prefix, so lines may be mixed."
 
 
@@ -249,9 +244,4 @@ def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
         incident.gravity = Gravity.UNCAUGHT
     elif (level == "W" and not is_despair(words)) or is_shrug(words):
         incident.gravity = Gravity.MILD
-    # Whatever caught it stands outside the loop that prints the steps.
-    left_loop = any(_TRAINING_LOOP.fullmatch(frame.function) for frame in blocks[-1].frames[1:])
-    if ends_the_run(words):
-        incident.buffer = LARGEST_BUFFER
-    elif left_loop and level != "W" and not is_shrug(words):
-        incident.buffer = USUAL_BUFFER
+    flushing.weigh_traceback(incident, blocks[-1].frames, words, level)

@@ -20,9 +20,10 @@ _RESTARTS = (
 )
 
 _UNITS = ("step", "iter", "iteration", "epoch", "batch", "update", "episode", "round", "processed")
+STEP_CUES = (*(rf"{unit}s?\W+\d" for unit in _UNITS), "loss", "it/s", "s/it", "s/step")
 CUES = (
-    *(rf"{unit}s?\W+\d" for unit in _UNITS),
-    *("loss", "it/s", "s/it", "s/step", "finished", "completed?\\b", "done\\b", "succe"),
+    *STEP_CUES,
+    *("finished", "completed?\\b", "done\\b", "succe"),
     *("train_runtime", "stopp", "final (?:model|checkpoint)", "resum", "restor", "failurepolicy"),
     *("worker group", "omp_num_threads", "started distributed"),
 )
@@ -201,9 +202,12 @@ class Vitals:
         if self.is_stale(time):
             return
         self.beat_line = line.number
-        # Bars and loggers flush each line; print does not.
-        is_later = time and self._trouble_time and time > self._trouble_time + _EXIT_SECONDS
-        if weight < 1 or not label or is_later or line.level:
+        # Bars and loggers flush each line. print does not, even if it imitates a logger.
+        if time and self._trouble_time:
+            is_fresh = time > self._trouble_time + (0 if line.level else _EXIT_SECONDS)
+        else:
+            is_fresh = bool(line.level)
+        if weight < 1 or not label or is_fresh:
             self._fresh_line = line.number
         wording = _wording(label[-24:])[-8:]
         if wording in self._wordings or len(self._wordings) < _MOST_WORDINGS:
