@@ -19,6 +19,7 @@ from logs.log_kit import (
     steps,
     torchrun_gave_up,
     torchrun_saw,
+    traceback,
     watchdog,
 )
 
@@ -170,3 +171,12 @@ def test_a_line_that_a_container_runtime_split_is_read_whole(tmp_path, runtime):
     report = read(tmp_path, lines)
     assert gist(report) == ["root KeyError model.py:7"]
     assert report.findings[0].evidence[0].line == 1
+
+
+def test_a_death_is_not_forgotten_among_many_kinds_of_warning(tmp_path):
+    def warnings(first):
+        places = [("/job/load.py", line, "load", "read()") for line in range(first, first + 300)]
+        return [t for at in places for t in ("WARNING skipped", *traceback("OSError: gone", at))]
+
+    report = read(tmp_path, warnings(1), fault(), warnings(1000))
+    assert gist(report)[0] == "root KeyError model.py:7"

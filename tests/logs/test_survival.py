@@ -263,6 +263,15 @@ def test_a_loss_that_stays_non_finite_is_an_error(tmp_path, form, bad):
     assert gist(read(tmp_path, good, turned, good, running=True)) == ["warning non-finite"]
 
 
+@pytest.mark.parametrize("name", ["Cost:", "train nll"])
+def test_a_step_s_loss_may_have_another_name(tmp_path, name):
+    good, bad = ([f"Epoch {n} | {name} {value}" for n in range(3)] for value in ("0.5", "nan"))
+    assert gist(read(tmp_path, good, bad)) == ["root non-finite"]
+    assert gist(read(tmp_path, bad, good)) == ["warning non-finite"]
+    assert gist(read(tmp_path, good, ["estimated cost: nan", "step 4 time cost: nan"])) == []
+    assert read(tmp_path, bad).findings[0].field == name.lower().split()[-1].rstrip(":")
+
+
 def test_losses_in_json_and_infinite_ones(tmp_path):
     records = [json.dumps({"step": n, "loss": loss}) for n, loss in enumerate([1, 1e999, 1e999])]
     assert read(tmp_path, records).headline.startswith("The loss turned infinite at step 1 and")

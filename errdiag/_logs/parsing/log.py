@@ -8,7 +8,16 @@ from collections.abc import Iterator
 from errdiag._logs.fate import Fate, fate_of
 from errdiag._logs.incident import Gravity, Incident, Pulse
 from errdiag._logs.lines import NOBODY, Line, Speaker, SplitLines, parse_line
-from errdiag._logs.parsing import dumps, launchers, messages, progress, roster, tracebacks, vitals
+from errdiag._logs.parsing import (
+    dumps,
+    launchers,
+    losses,
+    messages,
+    progress,
+    roster,
+    tracebacks,
+    vitals,
+)
 from errdiag._logs.parsing.accusations import Accusations
 from errdiag._logs.parsing.chain import Chain
 from errdiag._logs.parsing.columns import Columns
@@ -22,11 +31,11 @@ PHRASES = (*launchers.PHRASES, *messages.PHRASES, "'grad_norm': nan", "'grad_nor
 #: Each starts with four plain characters.
 CUES = tuple(
     cue
-    for parser in (dumps, launchers, messages, progress, roster, tracebacks, vitals)
+    for parser in (dumps, launchers, losses, messages, progress, roster, tracebacks, vitals)
     for cue in parser.CUES
 )
 #: In a line with none but these, what follows the last one's number does not matter.
-ROUTINE_CUES = (*vitals.STEP_CUES, roster.RANK_CUE)
+ROUTINE_CUES = (*vitals.STEP_CUES, *losses.CUES, roster.RANK_CUE)
 
 _AFTERMATH_LINES = 200
 _PATIENCE_LINES = 5000  # further ones, in search of a step of training

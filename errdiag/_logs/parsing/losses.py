@@ -11,6 +11,8 @@ from errdiag._failure import Failure
 from errdiag._logs.incident import Gravity, Incident, quoted, with_named_rank
 from errdiag._logs.lines import Line, Speaker
 
+CUES = ("cost", " nll")
+
 _MOST_LOSSES = 4096
 #: What may stand between a name and its value.
 _BETWEEN = (
@@ -37,6 +39,9 @@ _REMARK = re.compile(r"(?i)skip|warn|detected|encountered|\bloss (?:is|was) ")
 #: These are often shown as infinite until they are first measured.
 _OCCASIONAL = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev|last)(?![a-z])")
 _STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12})")
+_ANY_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration|epoch|batch)\W{1,12}\d")
+_OTHER_NAME = re.compile(r"(?<!\w)(?<!time )(cost|nll)\b")
+_AS_A_LOSS = "__loss"  # added to such a name while the line is read
 _HINT = (
     "If it always happens at the same step, the batch is to blame; if not, lower the learning rate "
     "or clip the gradients. Resume from an earlier checkpoint, and run `errdiag scan` on the train "
@@ -62,6 +67,9 @@ class Losses:
 
     def read(self, line: Line, lowered: str) -> bool:
         """Return whether a loss has just turned non-finite, or may have recovered."""
+        has_other_name = "loss" not in lowered and ("cost" in lowered or " nll" in lowered)
+        if has_other_name and _ANY_STEP.search(lowered):
+            lowered = _OTHER_NAME.sub(rf"\1{_AS_A_LOSS}", lowered)
         may_be_bad = "nan" in lowered or "inf" in lowered.replace("info", "") or "finite" in lowered
         if "loss" not in lowered or not (self._open or may_be_bad):
             return False
@@ -128,7 +136,7 @@ def _name_of(match: re.Match[str]) -> str | None:
         if _NO_MEASUREMENT.search(" ".join(words)):
             return None
         stem = f"{words[-1]} " if _OCCASIONAL.search(words[-1]) else ""
-    return f"{stem}loss{suffix}"
+    return f"{stem}loss{suffix}".replace(_AS_A_LOSS, "")
 
 
 def _incident(name: str, speaker: Speaker, streak: _Streak, gravity: Gravity) -> Incident:

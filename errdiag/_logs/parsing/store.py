@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from errdiag._grouping import group_key
 from errdiag._logs.fate import LIVED, Fate
-from errdiag._logs.incident import Incident
+from errdiag._logs.incident import Gravity, Incident
 
 _MOST_GROUPS = 200
 
@@ -66,17 +66,25 @@ class Store:
     def _make_room(self) -> None:
         for key in list(self._recent):
             self._retire(key)
-        groups = list(dict.fromkeys(group for group, _ in self._recent))
-        spare_groups = set(_middle(groups, self._most_groups))
+        gravities = {key: incident.gravity for key, incident in self._recent.items()}
+        groups: dict[Hashable, Gravity] = {}
+        for (group, _), gravity in gravities.items():
+            groups[group] = max(gravity, groups.get(group, gravity))
+        spare_groups = set(_spare(groups, self._most_groups))
         spare = {key for key in self._recent if key[0] in spare_groups}
-        spare.update(_middle(list(self._recent), self._capacity))
+        spare.update(_spare(gravities, self._capacity))
         self.forgotten += sum(self._recent.pop(key).count for key in spare)
         self._recent_groups = {group for group, _ in self._recent}
 
 
-def _middle(items: list[_Item], limit: int) -> list[_Item]:
-    """What to drop to get well below `limit`. The first and the last say most of a job's death."""
-    return items[limit // 4 : -(limit // 2)]
+def _spare(gravities: dict[_Item, Gravity], limit: int) -> list[_Item]:
+    """What to drop to get well below `limit`: the mildest, and of equals those in the middle.
+
+    The first and the last say most of a job's death.
+    """
+    items, first, last = list(gravities), limit // 4, -(limit // 2)
+    middle = items[first:last]
+    return sorted(middle + items[:first] + items[last:], key=gravities.__getitem__)[: len(middle)]
 
 
 def _key(incident: Incident) -> _Key:
