@@ -14,8 +14,8 @@ from errdiag._version import __version__
 
 if TYPE_CHECKING:
     from errdiag._api import check_checkpoint, read_logs, scan
-    from errdiag._config.error_handling import ErrorHandlingConfig
-    from errdiag._report import Finding, Report
+    from errdiag._core.report import Finding, Report
+    from errdiag._settings.error_handling import ErrorHandlingConfig
     from errdiag._wrappers import (
         ErrorHandlingDataset,
         ErrorHandlingIterableDataset,
@@ -45,14 +45,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ErrorHandlingConfig": "_config.error_handling",
+    "ErrorHandlingConfig": "_settings.error_handling",
     "ErrorHandlingDataset": "_wrappers",
     "ErrorHandlingIterDataPipe": "_wrappers",
     "ErrorHandlingIterableDataset": "_wrappers",
     "ErrorHandlingMapDataPipe": "_wrappers",
     "ExceptionSummary": "_wrappers",
-    "Finding": "_report",
-    "Report": "_report",
+    "Finding": "_core.report",
+    "Report": "_core.report",
     "check_checkpoint": "_api",
     "error_handling_dataset": "_wrappers",
     "get_loc": "_wrappers",

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from errdiag._config import SECTIONS, Config, ErrorHandlingConfig, load_config
-from errdiag._config.setting import settings_of
-from errdiag._files import StrPath
+from errdiag._core.files import StrPath
+from errdiag._core.monitor import Monitor
+from errdiag._core.report import Report
+from errdiag._core.text import did_you_mean
 from errdiag._gate import Gate
-from errdiag._monitor import Monitor
-from errdiag._report import Report
-from errdiag._text import did_you_mean
+from errdiag._settings import SECTIONS, Config, ErrorHandlingConfig, load_config
+from errdiag._settings.setting import settings_of
 from errdiag.errors import ConfigError, InvalidArgumentError, RunError
 
 ConfigSource = StrPath | ErrorHandlingConfig | None
@@ -70,7 +70,7 @@ def scan(
     Raises:
         errdiag.errors.ConfigError: An option is wrong, or the target does not load.
     """
-    from errdiag._scan.run import ScanRequest, run_scan
+    from errdiag._checks.dataset.run import ScanRequest, run_scan
 
     if not isinstance(target, str | os.PathLike):
         raise ConfigError(
@@ -123,7 +123,7 @@ def check_checkpoint(
         errdiag.errors.ErrdiagError: The job could not be done: there is no checkpoint at `path`,
             an option is wrong, or a file is over a limit.
     """
-    from errdiag._checkpoints.engine import Request, run_checkpoint_check
+    from errdiag._checks.checkpoint.engine import Request, run_checkpoint_check
 
     resolved, gate = _prepare("check-ckpt", config, settings, "checkpoint")
     request = Request(
@@ -162,7 +162,7 @@ def read_logs(
     Raises:
         errdiag.errors.ErrdiagError: If the logs are missing, empty, binary or unreadable.
     """
-    from errdiag._logs import check_logs
+    from errdiag._checks.logs import check_logs
 
     resolved, gate = _prepare("logs", config, settings)
     targets = [paths] if isinstance(paths, str | os.PathLike) else paths

@@ -6,11 +6,11 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from errdiag._config import GateConfig
-from errdiag._config.gate import SCANS
-from errdiag._redaction import redacted
-from errdiag._report import Finding, Report
-from errdiag._text import counted, share
+from errdiag._core.redaction import redacted
+from errdiag._core.report import Finding, Report
+from errdiag._core.text import counted, share
+from errdiag._settings import GateConfig
+from errdiag._settings.gate import SCANS
 from errdiag.errors import ConfigError
 
 # These concern the whole run, even where they name the index at which they were seen.
@@ -50,7 +50,7 @@ class Gate:
 
 
 def _read_baseline(path: str, command: str) -> Report:
-    from errdiag._stored_report import read_report
+    from errdiag._core.stored_report import read_report
 
     baseline = read_report(path, "baseline")
     if baseline.command != command and {baseline.command, command} != set(SCANS):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import ClassVar
 
-from errdiag._redaction import redacted
+from errdiag._core.redaction import redacted
 
 __all__ = [
     "AsyncFailedError",

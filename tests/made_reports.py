@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import re
 
-from errdiag._failure import Cause, Location
-from errdiag._report import Evidence, Finding, Refusal, Report
+from errdiag._core.failure import Cause, Location
+from errdiag._core.report import Evidence, Finding, Refusal, Report
 
 #: Text that would break, or give orders to, a terminal, a parser, a browser or a CI runner.
 AWKWARD = (

@@ -42,7 +42,7 @@ class RayCluster:
 def serve():
     import tempfile
 
-    from errdiag._cluster import private_cluster
+    from errdiag._processes.ray_connection import private_cluster
 
     with private_cluster(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         from ray.cluster_utils import Cluster

@@ -1,45 +1,63 @@
 """Imports go one way: see docs/architecture.md."""
 
 import ast
-from pathlib import Path
 
 import pytest
 from command import ROOT
 
-LAYERS = [
-    {"errors", "_ranges", "_text", "_files", "_index_list", "_redaction", "_version"},
-    {"_rules", "_config", "_failure", "_report", "_monitor", "_stacks"},
-    {"_classify", "_grouping", "_capture", "_gate", "_stored_report", "_cluster"},
-    {"_wrappers", "_scan", "_checkpoints", "_logs", "_render"},
-    {"_api", "_cli", "__init__", "__main__"},
+#: A room imports only those before it. errors and _core are one: each uses the other's files.
+ROOMS = [
+    *("_version", "_core", "_settings", "_gate", "_diagnose", "_values", "_nan", "_processes"),
+    *("_probes", "_checks.steps", "_checks.dataset", "_checks.checkpoint", "_checks.logs"),
+    *("_wrappers", "_render", "_api", "_cli", "__main__", "__init__"),
 ]
-ENGINES = 3
-LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 PACKAGE = ROOT / "errdiag"
+FILES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
-def imports_of(file):
-    """The top-level parts of errdiag that `file` imports, also inside functions."""
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imports_of(module):
+    """The modules of errdiag that `module` imports, also inside functions or only for types."""
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
+            assert node.level == 0, f"{module} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-        for name in names:
-            package, _, rest = name.partition(".")
+        for package, _, rest in (name.partition(".") for name in names):
             if package == "errdiag":
-                part = rest.partition(".")[0]
-                yield part if part in LAYER_OF else "__init__"
+                yield rest if rest in FILES else rest.rpartition(".")[0] or "__init__"
 
 
-@pytest.mark.parametrize(
-    "part", sorted({Path(p).stem for p in PACKAGE.glob("[_e]*")} - {"__pycache__"})
-)
-def test_a_part_imports_only_from_the_layers_before_its_own(part):
-    layer = LAYER_OF[part]
-    for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
-        for other in set(imports_of(file)) - {part}:
-            allowed = LAYER_OF[other] < layer or LAYER_OF[other] == layer != ENGINES
-            assert allowed, f"{file.relative_to(ROOT)} imports {other}"
+IMPORTS = {module: set(imports_of(module)) - {module} for module in FILES if module != "_checks"}
+
+
+def room_of(module):
+    parts = ["_core"] if module == "errors" else module.split(".")
+    return ".".join(parts[: 2 if parts[0] == "_checks" else 1])
+
+
+def rooms_used_by(room):
+    used = (IMPORTS[module] for module in IMPORTS if room_of(module) == room)
+    return {room_of(other) for others in used for other in others} - {room}
+
+
+@pytest.mark.parametrize("room", sorted({room_of(module) for module in IMPORTS}))
+def test_a_room_imports_only_those_before_it(room):
+    assert rooms_used_by(room) <= set(ROOMS[: ROOMS.index(room)])
+
+
+@pytest.mark.parametrize("room", ["_checks.checkpoint", "_checks.logs", "_wrappers", "_render"])
+def test_only_the_scan_of_a_dataset_uses_another_check(room):
+    assert not [other for other in rooms_used_by(room) if other.startswith("_checks")]
+
+
+def test_no_two_files_import_each_other():
+    assert not [(a, b) for a in IMPORTS for b in IMPORTS[a] if a in IMPORTS[b]]
+
+
+def test_few_modules_lie_loose():
+    assert len(list(PACKAGE.glob("*.py"))) <= 6

@@ -17,7 +17,7 @@ from errdiag._cli.logs import logs
 from errdiag._cli.merge import merge
 from errdiag._cli.options import untabled_help
 from errdiag._cli.output import Output
-from errdiag._cli.runner import refused
+from errdiag._cli.refusals import refused
 from errdiag._cli.scan import scan
 from errdiag._version import __version__
 from errdiag.errors import ConfigError

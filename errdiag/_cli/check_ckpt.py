@@ -11,9 +11,9 @@ import typer
 from errdiag._cli.console import writing_to
 from errdiag._cli.options import Flags, with_flags
 from errdiag._cli.runner import run_check
-from errdiag._config import Config
-from errdiag._monitor import Monitor
-from errdiag._report import Report
+from errdiag._core.monitor import Monitor
+from errdiag._core.report import Report
+from errdiag._settings import Config
 
 
 @with_flags("checkpoint")
@@ -41,7 +41,7 @@ def check_ckpt(
     """
 
     def check(settings: Config, monitor: Monitor) -> Report:
-        from errdiag._checkpoints.engine import Request, run_checkpoint_check
+        from errdiag._checks.checkpoint.engine import Request, run_checkpoint_check
 
         # NumPy would start a thread for each core, which we never use, and which spin at first.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from errdiag._cli.console import make_console, writing_to
-from errdiag._rules import RULES, RULES_BY_TOPIC
-from errdiag._text import did_you_mean
+from errdiag._core.rules import RULES, RULES_BY_TOPIC
+from errdiag._core.text import did_you_mean
 from errdiag.errors import ConfigError
 
 

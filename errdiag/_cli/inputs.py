@@ -7,8 +7,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from errdiag._config import DEFAULT_FILES
-from errdiag._files import is_stream, read_ends
+from errdiag._core.files import is_stream, read_ends
+from errdiag._settings import DEFAULT_FILES
 
 
 def named_files(words: Iterable[str], config: str | None) -> list[str]:

@@ -9,9 +9,9 @@ import typer
 
 from errdiag._cli.options import Flags, with_flags
 from errdiag._cli.runner import run_check
-from errdiag._config import Config
-from errdiag._monitor import Monitor
-from errdiag._report import Report
+from errdiag._core.monitor import Monitor
+from errdiag._core.report import Report
+from errdiag._settings import Config
 from errdiag.errors import ConfigError
 
 
@@ -42,7 +42,7 @@ def logs(
     targets = paths or ["-"]
 
     def check(settings: Config, monitor: Monitor) -> Report:
-        from errdiag._logs import check_logs
+        from errdiag._checks.logs import check_logs
 
         if not paths and (sys.stdin is None or sys.stdin.isatty()):
             raise ConfigError("no log was named", hint="Name files or folders, or pipe a log in.")

@@ -9,9 +9,9 @@ import typer
 from errdiag._cli.options import Flags, with_flags
 from errdiag._cli.runner import run_check
 from errdiag._cli.scan import BadIndices
-from errdiag._config import Config
-from errdiag._monitor import Monitor
-from errdiag._report import Report
+from errdiag._core.monitor import Monitor
+from errdiag._core.report import Report
+from errdiag._settings import Config
 
 
 @with_flags()
@@ -28,8 +28,8 @@ def merge(
     """
 
     def check(settings: Config, monitor: Monitor) -> Report:
-        from errdiag._scan.bad_indices import BadIndexFile
-        from errdiag._scan.merge import merge_shards
+        from errdiag._checks.dataset.results.bad_indices import BadIndexFile
+        from errdiag._checks.dataset.results.merge import merge_shards
 
         if bad_indices is None:
             return merge_shards(paths).report

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from errdiag._config import ErrorHandlingConfig
-from errdiag._monitor import Monitor, Progress
-from errdiag._redaction import redact, redacted
-from errdiag._text import printable
+from errdiag._core.monitor import Monitor, Progress
+from errdiag._core.redaction import redact, redacted
+from errdiag._core.text import printable
+from errdiag._settings import ErrorHandlingConfig
 
 if TYPE_CHECKING:
     from errdiag._render.live import LiveTable

@@ -10,9 +10,9 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from errdiag._config import SECTIONS
-from errdiag._config.setting import Panel, Setting, settings_of
 from errdiag._render import FORMATS
+from errdiag._settings import SECTIONS
+from errdiag._settings.setting import Panel, Setting, settings_of
 from errdiag.errors import ConfigError
 
 Command = Callable[..., int]

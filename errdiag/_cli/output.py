@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from errdiag._cli.console import make_console, writing_to
-from errdiag._files import check_output, is_stream, write_atomically
-from errdiag._redaction import redacted
+from errdiag._cli.refusals import refused
+from errdiag._core.files import check_output, is_stream, write_atomically
+from errdiag._core.redaction import redacted
+from errdiag._core.report import Refusal, Report
+from errdiag._core.text import did_you_mean
 from errdiag._render import FORMATS, is_report, render
-from errdiag._report import Refusal, Report
-from errdiag._text import did_you_mean
 from errdiag.errors import ConfigError, ErrdiagError
 
 
@@ -102,8 +103,6 @@ def _attempt(step: Callable[[], None], report: Report) -> bool:
     except ErrdiagError as error:
         report.error = report.error or Refusal(error.message, error.hint)
     except Exception as error:
-        from errdiag._cli.runner import refused
-
         report.error = report.error or refused(report.command, report.targets, error).error
     else:
         return True

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
-import traceback
 from collections.abc import Callable, Iterable
 
 from errdiag._cli.inputs import named_files
 from errdiag._cli.monitor import TerminalMonitor
 from errdiag._cli.options import Flags
 from errdiag._cli.output import Output
-from errdiag._config import Config, load_config
+from errdiag._cli.refusals import refused
+from errdiag._core.monitor import Monitor
+from errdiag._core.redaction import redacted
+from errdiag._core.report import Report
 from errdiag._gate import Gate
-from errdiag._monitor import Monitor
-from errdiag._redaction import redacted
-from errdiag._report import Refusal, Report
-from errdiag.errors import ErrdiagError
+from errdiag._settings import Config, load_config
 
 
 def run_check(
@@ -55,18 +53,3 @@ def run_check(
         report = refused(command, targets, error)
     output.deliver(report)
     return report
-
-
-def refused(command: str, targets: list[str], error: Exception) -> Report:
-    """The report of a job that could not be done."""
-    if isinstance(error, ErrdiagError):
-        refusal = Refusal(error.message, error.hint, getattr(error, "user_traceback", None))
-    else:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        refusal = Refusal(
-            f"a bug in errdiag: {type(error).__name__}: {error} "
-            f"({os.path.basename(where.filename)}:{where.lineno})",
-            "Please report it, with the traceback that ERRDIAG_DEBUG=1 prints.",
-            "".join(traceback.format_exception(error)) if os.getenv("ERRDIAG_DEBUG") else None,
-        )
-    return redacted(Report.refused(command, targets, refusal))

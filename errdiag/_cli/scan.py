@@ -8,10 +8,10 @@ import typer
 
 from errdiag._cli.options import Flags, flag, with_flags
 from errdiag._cli.runner import run_check
-from errdiag._config import Config
-from errdiag._config.setting import Panel
-from errdiag._monitor import Monitor
-from errdiag._report import Report
+from errdiag._core.monitor import Monitor
+from errdiag._core.report import Report
+from errdiag._settings import Config
+from errdiag._settings.setting import Panel
 
 BadIndices = Annotated[
     str | None, flag("--bad-indices", "FILE", Panel.OUTPUT, "Keep a list of the bad samples.")
@@ -48,7 +48,7 @@ def scan(
     """
 
     def check(settings: Config, monitor: Monitor) -> Report:
-        from errdiag._scan.run import ScanRequest, run_scan
+        from errdiag._checks.dataset.run import ScanRequest, run_scan
 
         request = ScanRequest(
             target=target,

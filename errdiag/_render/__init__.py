@@ -10,8 +10,8 @@ import importlib
 import re
 from types import ModuleType
 
-from errdiag._files import StrPath, read_ends
-from errdiag._report import Report
+from errdiag._core.files import StrPath, read_ends
+from errdiag._core.report import Report
 
 #: Modules are named, not imported: a command loads only the format that it prints.
 FORMATS = {

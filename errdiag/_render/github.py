@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from errdiag._core.report import Finding, Report
+from errdiag._core.text import clip, counted, one_line, printable
 from errdiag._render import phrases
 from errdiag._render.places import Place, in_repository, place_of
-from errdiag._report import Finding, Report
-from errdiag._text import clip, counted, one_line, printable
 
 MARK = rf"(?:::(?:error|warning|notice) .*\n)?errdiag\b[^\n]*: {phrases.VERDICT_PATTERN}"
 _SHOWN = 10  # of each level in one step; GitHub drops the rest

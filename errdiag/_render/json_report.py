@@ -6,8 +6,8 @@ import json
 import math
 from typing import Any
 
-from errdiag._report import Report
-from errdiag._text import CI_COMMAND, encodable
+from errdiag._core.report import Report
+from errdiag._core.text import CI_COMMAND, encodable
 
 MARK = r'\s*\{(?=.*"schema_version": ?\d)(?=.*"tool_version": ?")(?=.*"not_checked": ?\[)'
 

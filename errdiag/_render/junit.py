@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from errdiag._core.report import Finding, Report
+from errdiag._core.text import one_line, printable
 from errdiag._render import phrases
 from errdiag._render.places import in_repository, place_of
-from errdiag._report import Finding, Report
-from errdiag._text import one_line, printable
 
 MARK = r'<\?xml [^>]*>\s*<testsuites name="errdiag"'
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}

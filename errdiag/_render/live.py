@@ -13,10 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from errdiag._monitor import Progress
+from errdiag._core.monitor import Progress
+from errdiag._core.report import Finding
+from errdiag._core.text import byte_size, counted, duration, one_line, printable, share
 from errdiag._render import phrases
-from errdiag._report import Finding
-from errdiag._text import byte_size, counted, duration, one_line, printable, share
 
 _LINES_PER_GROUP = 3
 

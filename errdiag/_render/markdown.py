@@ -9,11 +9,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from errdiag._core.report import Finding, Report
+from errdiag._core.text import clip, counted, one_line, printable
 from errdiag._render import phrases
 from errdiag._render.places import place_of
 from errdiag._render.sections import Section, sections_of
-from errdiag._report import Finding, Report
-from errdiag._text import clip, counted, one_line, printable
 
 MARK = rf"## {phrases.VERDICT_PATTERN}`+ ?errdiag\b"
 _FINDINGS_SHOWN = 30

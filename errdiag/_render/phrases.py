@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from errdiag._ranges import IndexSet, format_ranges
-from errdiag._report import Finding, Report
-from errdiag._text import clip, counted, one_line, printable, share
+from errdiag._core.ranges import IndexSet, format_ranges
+from errdiag._core.report import Finding, Report
+from errdiag._core.text import clip, counted, one_line, printable, share
 
 VERDICT_PATTERN = "(?:PASSED|FAILED|ERROR|INTERRUPTED): "
 _MESSAGE_CHARACTERS = 700

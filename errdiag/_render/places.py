@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
-from errdiag._report import Finding, Report
+from errdiag._core.report import Finding, Report
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from urllib.parse import quote
 
-from errdiag._failure import Json
+from errdiag._core.failure import Json
+from errdiag._core.report import Finding, Report
+from errdiag._core.rules import RULES, Rule
 from errdiag._render import phrases
 from errdiag._render.json_report import to_json
 from errdiag._render.places import Place, in_repository, place_of, place_of_target
-from errdiag._report import Finding, Report
-from errdiag._rules import RULES, Rule
 
 MARK = r'\s*\{.*"driver": ?\{\s*"name": ?"errdiag"'
 _SCHEMA = (

@@ -10,10 +10,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from errdiag._core.report import Finding, Refusal, Report
+from errdiag._core.text import CI_COMMAND, defused, one_line, printable
 from errdiag._render import phrases
 from errdiag._render.sections import Section, sections_of
-from errdiag._report import Finding, Refusal, Report
-from errdiag._text import CI_COMMAND, defused, one_line, printable
 
 MARK = rf"errdiag\b.*\n{phrases.VERDICT_PATTERN}|error: [^\n]*\nhint: [^\n]*\n$"
 _WIDEST = 120

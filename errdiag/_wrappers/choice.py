@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from errdiag._config import ErrorHandlingConfig
+from errdiag._settings import ErrorHandlingConfig
 from errdiag.errors import NotImplementedFeatureError
 
 if TYPE_CHECKING:

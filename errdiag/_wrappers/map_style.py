@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from errdiag._config import ErrorHandlingConfig
-from errdiag._ranges import IndexSet
-from errdiag._text import counted, share
+from errdiag._core.ranges import IndexSet
+from errdiag._core.text import counted, share
+from errdiag._settings import ErrorHandlingConfig
 from errdiag._wrappers.forwarding import PipeWrapper, Wrapper
 from errdiag._wrappers.recovery import Recovery
 from errdiag._wrappers.skipping import Skip, note_skipped, read_skip

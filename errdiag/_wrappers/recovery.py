@@ -7,11 +7,11 @@ import time
 from bdb import BdbQuit
 from typing import Any, NoReturn
 
-from errdiag._classify import is_break_request
-from errdiag._config import ErrorHandlingConfig
-from errdiag._config.error_handling import SCANNING_VARIABLE, backoff_seconds
-from errdiag._ranges import IndexSet
-from errdiag._text import counted
+from errdiag._core.ranges import IndexSet
+from errdiag._core.text import counted
+from errdiag._diagnose.classify import is_break_request
+from errdiag._settings import ErrorHandlingConfig
+from errdiag._settings.error_handling import SCANNING_VARIABLE, backoff_seconds
 from errdiag._wrappers import last_words
 from errdiag._wrappers.summary import NO_EXCEPTIONS, ExceptionSummary
 from errdiag.errors import ConfigError, RunError

@@ -6,11 +6,11 @@ import operator
 import os
 from collections.abc import Iterable
 
-from errdiag._config.error_handling import SCANNING_VARIABLE
-from errdiag._files import StrPath
-from errdiag._index_list import read_index_list
-from errdiag._ranges import IndexSet
-from errdiag._text import counted
+from errdiag._core.files import StrPath
+from errdiag._core.index_list import read_index_list
+from errdiag._core.ranges import IndexSet
+from errdiag._core.text import counted
+from errdiag._settings.error_handling import SCANNING_VARIABLE
 from errdiag.errors import ConfigError
 
 Skip = StrPath | Iterable[int] | None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from errdiag._classify.streams import Death, StreamFate, drops_most
-from errdiag._config import ErrorHandlingConfig
-from errdiag._text import counted
+from errdiag._core.text import counted
+from errdiag._diagnose.streams import Death, StreamFate, drops_most
+from errdiag._settings import ErrorHandlingConfig
 from errdiag._wrappers.forwarding import PipeWrapper, Wrapper
 from errdiag._wrappers.recovery import Recovery
 from errdiag._wrappers.skipping import Skip, length_of, note_skipped, read_skip

@@ -8,10 +8,10 @@ import sys
 import threading
 from collections import Counter
 
-from errdiag._capture import failure_from_exception, format_traceback, message_of
-from errdiag._config import ErrorHandlingConfig
-from errdiag._redaction import redact
-from errdiag._text import clip, counted, one_line, printable, share
+from errdiag._core.redaction import redact
+from errdiag._core.text import clip, counted, one_line, printable, share
+from errdiag._diagnose.capture import failure_from_exception, format_traceback, message_of
+from errdiag._settings import ErrorHandlingConfig
 
 LOGGER = logging.getLogger("errdiag")
 NO_EXCEPTIONS = "no exceptions"

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from checkpoints import kit
+from checks.checkpoint import kit
 from command import ROOT, valid
 from junitparser import JUnitXml
 from made_reports import finding, report
@@ -13,8 +13,8 @@ from made_reports import finding, report
 from errdiag import __version__, _cli
 from errdiag._cli import output
 from errdiag._cli.output import Output
+from errdiag._core.rules import RULES
 from errdiag._render import FORMATS, render
-from errdiag._rules import RULES
 
 COMMANDS = ["scan", "check-ckpt", "logs", "merge", "explain"]
 CHECKS = COMMANDS[:4]

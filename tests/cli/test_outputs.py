@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from checkpoints import kit
+from checks.checkpoint import kit
 from made_reports import AWKWARD, finding, interrupted, refused, report, saying
 from scan_kit import map_source, wait_until
 

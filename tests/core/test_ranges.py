@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from errdiag._index_list import read_index_list
-from errdiag._ranges import IndexSet, format_ranges, merge_ranges, parse_ranges
+from errdiag._core.index_list import read_index_list
+from errdiag._core.ranges import IndexSet, format_ranges, merge_ranges, parse_ranges
 from errdiag.errors import ConfigError
 
 # Runs that start near the edge of a page, and one start far beyond any dense bitmap.

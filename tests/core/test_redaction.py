@@ -2,9 +2,9 @@
 
 import pytest
 
-from errdiag._failure import Failure, Location
-from errdiag._redaction import redact, redacted
-from errdiag._text import clip
+from errdiag._core.failure import Failure, Location
+from errdiag._core.redaction import redact, redacted
+from errdiag._core.text import clip
 
 SECRET = "MadeUp0123456789xyz"
 

@@ -6,7 +6,7 @@ from made_reports import finding, interrupted, refused, report, warning
 
 import errdiag
 from errdiag import errors
-from errdiag._rules import RULES, RULES_BY_TOPIC
+from errdiag._core.rules import RULES, RULES_BY_TOPIC
 
 
 @pytest.mark.parametrize(

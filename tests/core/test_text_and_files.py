@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_reports import AWKWARD, workflow_commands
 
-from errdiag import _text
-from errdiag._files import check_writable, read_text, write_atomically
+from errdiag._core import text as _text
+from errdiag._core.files import check_writable, read_text, write_atomically
 from errdiag.errors import ConfigError, RunError
 
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_reports import AWKWARD, finding, interrupted, refused, report, saying
 
+from errdiag._core.report import Finding, Report
+from errdiag._core.stored_report import read_report
 from errdiag._render import FORMATS, render
-from errdiag._report import Finding, Report
-from errdiag._stored_report import read_report
 from errdiag.errors import ConfigError
 
 SCHEMA = json.loads((resources.files("errdiag") / "report.schema.json").read_text())

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_reports import finding, interrupted, refused, report, warning
 
-from errdiag._config import GateConfig
 from errdiag._gate import Gate
+from errdiag._settings import GateConfig
 from errdiag.errors import ConfigError
 
 

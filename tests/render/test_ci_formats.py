@@ -18,10 +18,10 @@ from made_reports import (
 )
 from markdown_it import MarkdownIt
 
+from errdiag._core.report import Evidence, Refusal
 from errdiag._render import FORMATS, markdown, render
 from errdiag._render.places import place_of
 from errdiag._render.sections import Section
-from errdiag._report import Evidence, Refusal
 
 MIXED = report(finding("a"), finding("b", tolerated="it is known"), warning())
 TEXTS = st.lists(

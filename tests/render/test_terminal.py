@@ -5,7 +5,7 @@ from made_reports import AWKWARD, finding, report, saying, warning, workflow_com
 from rich.cells import cell_len
 from rich.console import Console
 
-from errdiag._monitor import Progress
+from errdiag._core.monitor import Progress
 from errdiag._render import live, phrases
 from errdiag._render.sections import Section
 from errdiag._render.table import print_report, print_section

@@ -8,7 +8,7 @@ from wrappers.fragile import Numbers
 
 import errdiag
 from errdiag import ErrorHandlingConfig, error_handling_dataset
-from errdiag._scan.forecast import _give_up_probability
+from errdiag._checks.dataset.results.forecast import _give_up_probability
 
 COUNTING = """
 import itertools

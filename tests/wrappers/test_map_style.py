@@ -11,9 +11,9 @@ from wrappers.fragile import Batched, Numbers, Sized, Stream
 
 import errdiag
 from errdiag import ErrorHandlingConfig, error_handling_dataset
-from errdiag._config.error_handling import SCANNING_VARIABLE, backoff_seconds
-from errdiag._index_list import write_index_list
-from errdiag._ranges import IndexSet
+from errdiag._core.index_list import write_index_list
+from errdiag._core.ranges import IndexSet
+from errdiag._settings.error_handling import SCANNING_VARIABLE, backoff_seconds
 from errdiag._wrappers import skipped_in_scan
 from errdiag.errors import BreakRequest, ConfigError
 

@@ -5,7 +5,7 @@ import pytest
 from wrappers.fragile import Generated, Numbers, Sized, Stream
 
 from errdiag import ErrorHandlingConfig, error_handling_dataset
-from errdiag._config.error_handling import SCANNING_VARIABLE
+from errdiag._settings.error_handling import SCANNING_VARIABLE
 from errdiag.errors import BreakRequest
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from errdiag._core.report import Report
 from errdiag._render.sections import checkpoints, datasets, logs, steps
 from errdiag._render.sections.section import Section
-from errdiag._report import Report
 
 __all__ = ["Section", "sections_of"]
 

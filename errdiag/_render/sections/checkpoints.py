@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from errdiag._failure import Json
+from errdiag._core.failure import Json
+from errdiag._core.report import Report
+from errdiag._core.text import byte_size, counted
 from errdiag._render.sections.section import Section
-from errdiag._report import Report
-from errdiag._text import byte_size, counted
 
 _MOST_GOOD_STEPS = 12  # that are shown; every other step always is
 

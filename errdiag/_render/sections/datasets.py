@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from errdiag._failure import Json
+from errdiag._core.failure import Json
+from errdiag._core.report import Report
+from errdiag._core.text import counted, duration, share
 from errdiag._render.sections.section import Section
-from errdiag._report import Report
-from errdiag._text import counted, duration, share
 
 _MOST_FIELDS = 24
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from errdiag._core.report import Report
 from errdiag._render.sections.section import Section
-from errdiag._report import Report
 
 
 def sections(report: Report) -> Iterator[Section]:

@@ -6,10 +6,10 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
-from errdiag._failure import Json
+from errdiag._core.failure import Json
+from errdiag._core.report import Report
+from errdiag._core.text import duration
 from errdiag._render.sections.section import Section
-from errdiag._report import Report
-from errdiag._text import duration
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _ASCII = "_.-=+*#@"

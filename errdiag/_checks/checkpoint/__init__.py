@@ -1,0 +1,1 @@
+"""`errdiag check-ckpt`: validates checkpoints, with no framework, and runs no pickle."""

@@ -1,0 +1,1 @@
+"""What formats keep their tensors in: pickles, zips, zarr and OCDBT."""

@@ -1,0 +1,78 @@
+"""What one file of tensors holds, whatever its format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from errdiag._checks.checkpoint.deep.jobs import DigestJob
+from errdiag._checks.checkpoint.faults import Damage
+from errdiag._checks.checkpoint.formats import FILE_FORMATS, FileFormat, reader_of
+from errdiag._checks.checkpoint.formats.interface import Contents, Foreign
+from errdiag._checks.checkpoint.inspection import Inspection
+from errdiag._checks.checkpoint.storage import imposters
+from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.tensors import Tensor
+from errdiag._core.text import counted
+
+_HUB_BLOB = re.compile(r"(?:.*/)?blobs/(?:.*/)?([0-9a-f]{64})")
+_MOST_NAME = 512  # a zip's first name, or the keys before a msgpack's first array
+
+
+def format_by_name(name: str, *, likely: bool = False) -> FileFormat | None:
+    patterns = ((row, row.likely_name if likely else row.name) for row in FILE_FORMATS)
+    return next((row for row, pattern in patterns if re.fullmatch(pattern, name)), None)
+
+
+def read_any(file: Entry) -> Contents | None:
+    """None for a file of no known format."""
+    promised = format_by_name(file.name)
+    try:
+        file_format = promised or _format_by_content(file)
+        return reader_of(file_format)(file) if file_format else None
+    except Foreign as foreign:
+        if promised:
+            raise Damage("wrong-content", str(foreign)) from None
+        return None
+
+
+def read_files(
+    inspection: Inspection, files: Iterable[Entry], label: str | None = None
+) -> Iterator[tuple[Entry, Contents]]:
+    """Yields those that parse, with all but their tensors recorded. `label` names their format."""
+    for file, contents in inspection.parse_all(files, read_any):
+        if contents is None:
+            inspection.pass_over(file)
+            continue
+        inspection.look_at(file, shard=bool(contents.tensors))
+        inspection.formats[label or contents.format] = None
+        inspection.faults += contents.faults
+        blob = _HUB_BLOB.fullmatch(file.link or "") if contents.tensors else None
+        if contents.tensors and not contents.has_checksums and not blob:
+            inspection.unsummed[contents.format] = None
+        if inspection.config.deep:
+            if blob:
+                inspection.jobs.append(DigestJob(file, 0, file.size, blob[1], "the hub", True))
+            inspection.jobs += contents.jobs()
+        yield file, contents
+
+
+def check_gathered(inspection: Inspection, path: str, tensors: list[Tensor], *, sure: bool) -> None:
+    """ZeRO-3 leaves the shape [0] in place of a weight. `sure` is for a whole model's weights."""
+    weights = [tensor for tensor in tensors if tensor.name.endswith("weight")]
+    empty = [tensor for tensor in weights if tensor.shape == (0,)]
+    all_large_ones = len(empty) > 1 and not any(len(tensor.shape) > 1 for tensor in weights)
+    if empty and (sure or all_large_ones):
+        text = f"has {counted(len(empty), 'weight')} of shape [0], such as {empty[0].name}"
+        inspection.fail("empty-weights", path, text, empty[0].name)
+
+
+def _format_by_content(file: Entry) -> FileFormat | None:
+    head = file.read(0, _MOST_NAME)
+    for row in FILE_FORMATS:
+        if re.match(row.head, head, re.DOTALL):
+            return row
+    likely = format_by_name(file.name, likely=True)
+    if likely is None and (damage := imposters.lfs_pointer(head)) and file.name.endswith(".bin"):
+        raise damage
+    return likely

@@ -1,0 +1,186 @@
+"""What the formats learn about a checkpoint: its tensors, its faults, and what is left to read."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from errdiag._checks.checkpoint.faults import Damage, Fault, OverLimit, Stopped
+from errdiag._checks.checkpoint.storage import imposters
+from errdiag._checks.checkpoint.storage.entries import Entry, concurrently, reason
+from errdiag._checks.checkpoint.storage.json_files import read_object
+from errdiag._checks.checkpoint.tensors import Tensor
+from errdiag._core.failure import Json, Severity
+from errdiag._core.monitor import Monitor, Progress
+from errdiag._core.rules import RULES
+from errdiag._settings import CheckpointConfig
+from errdiag.errors import CheckpointIOError
+
+if TYPE_CHECKING:
+    from errdiag._checks.checkpoint.deep.jobs import Job
+
+Parsed = TypeVar("Parsed")
+
+_MOST_FAILURES = 32  # each takes seconds of retries, and there may be a million files
+_LARGE = 1 << 20
+_WEIGHTS_NAME = r".+\.(bin|ckpt|gguf|h5|hdf5|keras|np[yz]|onnx|pb|pickle|pkl|pt|pt2|pth|tflite)"
+
+
+class Inspection:
+    """Covers one step of a run, or all of the target that lies outside any step."""
+
+    def __init__(self, root: Entry, config: CheckpointConfig, monitor: Monitor) -> None:
+        self.root = root
+        self.config = config
+        self.monitor = monitor
+        self.formats: dict[str, None] = {}  # an ordered set, as are `notes` and `caveats`
+        self.files: dict[str, int] = {}  # path to size, of all that were looked at
+        self.claimed: set[str] = set()  # paths that the walk need not look into
+        self.shards: set[str] = set()  # those of them that hold tensor data
+        self.tensors: list[Tensor] = []
+        self.faults: list[Fault] = []
+        self.jobs: list[Job] = []
+        self.notes: dict[str, None] = {}
+        self.caveats: dict[str, None] = {}  # what a pass does not cover
+        self.unknown: list[Entry] = []  # large files of no known format
+        self.unsummed: dict[str, None] = {}  # the formats here that store no checksum
+        self.refusals: list[str] = []
+        self.saved_by: int | None = None  # ranks, if the checkpoint is sharded by rank
+
+    @property
+    def has_damage(self) -> bool:
+        return any((f.severity or RULES[f.rule].severity) == "error" for f in self.faults)
+
+    def relative(self, path: str) -> str:
+        """Empty for the root itself."""
+        return "" if path == self.root.path else path.removeprefix(self.root.below(""))
+
+    def fail(
+        self,
+        rule: str,
+        path: str,
+        text: str,
+        tensor: str | None = None,
+        *,
+        severity: Severity | None = None,
+        category: str | None = None,
+        hint: str | None = None,
+    ) -> None:
+        self.faults.append(Fault(rule, path, text, tensor, severity, category, hint))
+
+    def poll(self) -> None:
+        if self.monitor.stop_signal:
+            raise Stopped
+        if self.monitor.wants_progress():
+            activity = f"Reading headers in {self.root.name}"
+            self.monitor.show(Progress(activity=activity, unit="file", done=len(self.files)))
+
+    def look_at(self, file: Entry, *, shard: bool = False) -> None:
+        self.poll()
+        self.files[file.path] = file.size
+        self.claimed.add(file.path)
+        if shard:
+            self.shards.add(file.path)
+
+    def claim(self, entries: Iterable[Entry]) -> None:
+        self.claimed.update(entry.path for entry in entries)
+
+    def unclaimed(self, folder: Entry, pattern: str = "(?s).*") -> list[Entry]:
+        """The entries of `folder` that no format has dealt with, and whose name is `pattern`."""
+        matches = re.compile(pattern).fullmatch
+        entries = folder.children.values()
+        return [e for e in entries if e.path not in self.claimed and matches(e.name)]
+
+    def pass_over(self, file: Entry) -> None:
+        """`file` is of no known format."""
+        self.files.pop(file.path, None)
+        if file.size >= _LARGE or re.fullmatch(_WEIGHTS_NAME, file.name):
+            self.unknown.append(file)
+
+    def require(
+        self, folder: Entry, name: str, why: str, rule: str = "missing-shard"
+    ) -> Entry | None:
+        """The file `name`, or None and a fault. `why` follows "is missing"."""
+        file = folder.find(name)
+        if file is None:
+            self.fail(rule, folder.below(name), f"is missing{why}")
+        return file if file and self.is_file(file) else None
+
+    def is_file(self, file: Entry) -> bool:
+        """Whether it can be read as one. If not, that is a fault."""
+        self.claimed.add(file.path)
+        if file.kind == "dangling":
+            text = f"is a link to {file.link}, which does not exist" if file.link else "is gone"
+            hint = "Download it again, or copy the folder with the targets of its links (cp -L)."
+            self.fail("missing-shard", file.path, text, hint=hint)
+        elif file.kind != "file":
+            self.fail("unreadable", file.path, "cannot be read: it is not a regular file")
+        return file.kind == "file"
+
+    def parse(self, file: Entry, parser: Callable[[Entry], Parsed]) -> Parsed | None:
+        """What `parser` makes of a binary file, or None and a fault."""
+        return next((parsed for _, parsed in self.parse_all([file], parser)), None)
+
+    def parse_all(
+        self, files: Iterable[Entry], parser: Callable[[Entry], Parsed], *, binary: bool = True
+    ) -> Iterator[tuple[Entry, Parsed]]:
+        """Yields the files that parse. `parser` may run in a thread, so it must change nothing."""
+
+        def attempt(file: Entry) -> tuple[Entry, Parsed | Exception]:
+            try:
+                try:
+                    return file, parser(file)
+                except Damage as damage:
+                    return file, imposters.explain(file, damage, binary=binary)
+            except (OSError, OverLimit) as error:
+                return file, error
+
+        readable = [file for file in files if self.is_file(file)]
+        remote = self.root.is_remote and len(readable) > 1
+        failures = 0
+        for file, outcome in concurrently(attempt, readable, remote=remote):
+            self.look_at(file)
+            failures = failures + 1 if isinstance(outcome, OSError) else 0
+            if remote and failures == _MOST_FAILURES and isinstance(outcome, OSError):
+                message = f"the store failed {failures} reads in a row, the last of {file.path}"
+                hint = "Check your credentials and the network."
+                raise CheckpointIOError(f"{message}: {reason(outcome)}", hint=hint)
+            if isinstance(outcome, Exception):
+                self.record(file.path, outcome)
+            else:
+                yield file, outcome
+
+    def json(
+        self, file: Entry | None, parser: Callable[[Entry], Json] = read_object
+    ) -> Json | None:
+        """The object in a JSON file, or None: with a fault, unless there is no such file."""
+        found = self.parse_all([file] if file else [], parser, binary=False)
+        return next((parsed for _, parsed in found), None)
+
+    def record(self, path: str, error: Exception) -> None:
+        if isinstance(error, Damage):
+            self.faults.append(error.at(path))
+        elif isinstance(error, OSError):
+            self.fail("unreadable", path, f"cannot be read: {reason(error)}")
+        elif isinstance(error, OverLimit):
+            self.refusals.append(f"{path} {error.text}")
+
+    @contextlib.contextmanager
+    def blaming(self, path: str) -> Iterator[None]:
+        """Ends the block at the first fault that is raised, and records it against `path`."""
+        try:
+            yield
+        except (Damage, OverLimit, OSError) as error:
+            self.record(path, error)
+
+    @contextlib.contextmanager
+    def harmless(self, why: str) -> Iterator[None]:
+        """Makes warnings of the faults found in the block."""
+        first = len(self.faults)
+        yield
+        self.faults[first:] = [
+            fault._replace(severity="warning", text=f"{fault.text} ({why})")
+            for fault in self.faults[first:]
+        ]

@@ -1,0 +1,1 @@
+"""Files as bytes, on a disk or in an object store."""

@@ -1,0 +1,61 @@
+"""Reads JSON metadata as strictly as the loaders do, within the limits."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from itertools import accumulate
+from typing import Any
+
+from errdiag._checks.checkpoint.faults import (
+    HEADER_LIMIT,
+    NESTING_LIMIT,
+    Damage,
+    OverLimit,
+    too_deep,
+)
+from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._core.failure import Json
+from errdiag._core.text import detect_encoding
+
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+
+
+def read_json(file: Entry) -> Any:
+    if file.size > HEADER_LIMIT:
+        raise OverLimit("is a JSON file", HEADER_LIMIT, "byte")
+    return parse_json(file.read(0, file.size))
+
+
+def read_object(file: Entry) -> Json:
+    value = read_json(file)
+    if not isinstance(value, dict):
+        raise Damage("bad-metadata", "does not hold a JSON object")
+    return value
+
+
+def parse_json(data: bytes, subject: str = "is") -> Any:
+    """`subject` begins the sentence that says what is wrong, as in "has a header that is"."""
+    if data.startswith(codecs.BOM_UTF8) or detect_encoding(data[:64]) != "utf-8":
+        how = "with a byte order mark" if data.startswith(codecs.BOM_UTF8) else "as UTF-16 or -32"
+        text = f"{subject} saved {how}, which the loader rejects"
+        raise Damage("corrupt", text, hint="Save it as plain UTF-8, with no byte order mark.")
+    if _is_too_deep(data):
+        raise too_deep()
+    try:
+        return json.loads(data.decode())
+    except json.JSONDecodeError as error:
+        if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
+            raise Damage("truncated", f"{subject} cut off in the middle of its JSON") from None
+        raise Damage("corrupt", f"{subject} not valid JSON: {error}") from None
+    except ValueError as error:
+        raise Damage("corrupt", f"{subject} not valid JSON: {error}") from None
+
+
+def _is_too_deep(data: bytes) -> bool:
+    """Measured first, as Python's parser recurses, to a depth that depends on its release."""
+    marks = re.sub(rb"(?s)\\.", b"", data).translate(None, _ALL_BUT_BRACKETS)
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    return NESTING_LIMIT + 1 in accumulate(map(_DEPTH_CHANGE.__getitem__, outside_strings))

@@ -1,0 +1,100 @@
+"""Hands every folder and file of a checkpoint to the format that it belongs to."""
+
+from __future__ import annotations
+
+import re
+
+from errdiag._checks.checkpoint.contents import check_gathered, format_by_name, read_files
+from errdiag._checks.checkpoint.formats import folder_checks
+from errdiag._checks.checkpoint.inspection import Inspection
+from errdiag._checks.checkpoint.runs import TEMPORARY, Run, find_runs
+from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.storage.imposters import reject_stand_in
+
+_DEEPEST = 32
+_NEVER_WEIGHTS = re.compile(
+    r"(?i).*\.(cfg|csv|gif|html|ini|ipynb|jinja|jpe?g|jsonl?|lock|log|md|mp[34]|out|err|pdf|png|py"
+    r"|pyc|rst|sh|sha256|svg|toml|tsv|txt|wav|webp|xml|ya?ml)|.*tfevents.*|(spiece|tokenizer)\.model"
+)
+_NEVER_CHECKPOINTS = re.compile(
+    r"\..*|__pycache__|__MACOSX|lost\+found|wandb|site-packages|node_modules"
+)
+
+
+def inspect(inspection: Inspection, *, with_runs: bool) -> list[Run]:
+    """Fills `inspection`. With `with_runs`, it leaves out the steps of runs, and returns those."""
+    root = inspection.root
+    runs: list[Run] = []
+    if re.fullmatch(TEMPORARY, root.name):
+        inspection.fail("uncommitted", root.path, "is the temporary name of an unfinished save")
+    elif root.is_folder:
+        _walk(root, inspection, runs if with_runs else None, set(), 0)
+    else:
+        _check_files([root], inspection)
+    return runs
+
+
+def is_hidden(entry: Entry) -> bool:
+    """Whether it is the clutter of another tool."""
+    pattern = _NEVER_CHECKPOINTS if entry.is_folder else re.compile(r"\._.*|\.DS_Store")
+    return pattern.fullmatch(entry.name) is not None
+
+
+def _walk(
+    folder: Entry, inspection: Inspection, runs: list[Run] | None, seen: set[str], depth: int
+) -> None:
+    inspection.poll()
+    real = folder.real_location
+    if real in seen:
+        return
+    seen.add(real)
+    if depth > _DEEPEST:
+        inspection.caveats[f"folders more than {_DEEPEST} levels down"] = None
+        return
+    with inspection.blaming(folder.path):
+        inspection.claim(filter(is_hidden, folder.children.values()))
+        for check in folder_checks(entry.name for entry in inspection.unclaimed(folder)):
+            with inspection.blaming(folder.path):
+                check(folder, inspection)
+        if runs is not None:
+            for run in find_runs(folder, inspection):
+                runs.append(run)
+                inspection.claim(step.entry for step in run.steps)
+                seen.update(step.entry.real_location for step in run.steps)
+        for entry in inspection.unclaimed(folder, TEMPORARY):
+            inspection.claim([entry])
+            text = "is what an unfinished save or download left"
+            inspection.fail("uncommitted", entry.path, text, severity="warning")
+        # A link such as `latest` or `best` is not checked a second time.
+        rest = [
+            e for e in inspection.unclaimed(folder) if not e.link or e.real_location not in seen
+        ]
+        _check_files([entry for entry in rest if _may_hold_tensors(entry)], inspection)
+        for entry in sorted(rest, key=lambda entry: entry.link is not None):
+            if entry.is_folder:
+                _walk(entry, inspection, runs, seen, depth + 1)
+
+
+def _may_hold_tensors(entry: Entry) -> bool:
+    if entry.kind == "dangling" and "blobs/" in (entry.link or ""):
+        return True  # whatever it was, the hub cache has lost it
+    if entry.is_folder or _NEVER_WEIGHTS.fullmatch(entry.name):
+        return False
+    is_named_so = format_by_name(entry.name) or format_by_name(entry.name, likely=True)
+    return bool(is_named_so) or entry.kind == "file"
+
+
+def _check_files(files: list[Entry], inspection: Inspection) -> None:
+    series = set()
+    for file, contents in read_files(inspection, files):
+        series.add(_series_of(file))
+        inspection.tensors += contents.tensors
+        if "rank" not in file.name:  # one rank's share of a weight may well be empty
+            check_gathered(inspection, file.path, contents.tensors, sure=False)
+    # Neither name nor content says what an empty `model_1000` is, but a whole `model_900` does.
+    unknown = [f for f in files if f.path not in inspection.files and f.kind == "file"]
+    list(inspection.parse_all((f for f in unknown if _series_of(f) in series), reject_stand_in))
+
+
+def _series_of(file: Entry) -> str:
+    return re.sub(r"\d+", "0", file.name)

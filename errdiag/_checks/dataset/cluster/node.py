@@ -1,0 +1,114 @@
+"""The actor on each node. It supervises workers as a local scan does, so blame stays exact."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+
+from errdiag._checks.dataset.cluster.code import Code
+from errdiag._checks.dataset.controller.loading import load_first
+from errdiag._checks.dataset.controller.map_scan import MapScan
+from errdiag._checks.dataset.controller.pool import Pool
+from errdiag._checks.dataset.fingerprints import Fingerprints
+from errdiag._checks.dataset.job import Job
+from errdiag._checks.dataset.protocol import Loaded, Refused
+from errdiag._checks.dataset.state import ScanState, Scope, TargetRefused
+from errdiag._checks.dataset.tally import Tally
+from errdiag._core.monitor import Monitor
+from errdiag._core.redaction import remember
+from errdiag._core.report import Refusal
+from errdiag._diagnose.stacks import remember_start_directory
+
+_TURN_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class News:
+    """What a node has to tell since its last turn."""
+
+    tally: Tally
+    said: list[str]
+    notes: list[str]
+    stop_reason: str | None
+    stopped_at: int | None
+    error: Refusal | None
+    is_idle: bool
+    is_unstable: bool
+    memory_growth: float
+    fingerprints: Fingerprints
+
+
+class _Collector(Monitor):
+    def __init__(self) -> None:
+        self.said: list[str] = []
+
+    def say(self, text: str) -> None:
+        self.said.append(text)
+
+
+class NodeScan:
+    def __init__(self, job: Job, code: Code, cores: int) -> None:
+        self._job = job
+        self._code = code
+        self._cores = cores
+        self._monitor = _Collector()
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._pool: Pool | None = None
+
+    def has_code(self) -> bool:
+        return self._code.is_here(self._job)
+
+    def load(self, bundle: bytes | None) -> Loaded | Refused:
+        job = self._job
+        if bundle is not None:
+            self._copy = tempfile.TemporaryDirectory(prefix="errdiag-")
+            job = self._code.unpack(bundle, os.path.realpath(self._copy.name), job)
+        os.chdir(job.directory)
+        remember(job.config.scan.args)
+        remember_start_directory()
+        # The driver's import paths may be those of another Python.
+        self._pool = Pool(dataclasses.replace(job, import_paths=()), self._monitor)
+        try:
+            loaded, seconds = load_first(self._pool, self._monitor)
+        except TargetRefused as error:
+            return Refused(error.message, error.hint, error.user_traceback)
+        self._state = ScanState(Scope(loaded.info, job.config, None), None)
+        self._state.admit(loaded.fingerprints)
+        self._scan = MapScan(self._pool, self._state, loaded, seconds)
+        self._scan.most_workers = min(self._scan.most_workers, self._cores)
+        return loaded
+
+    def work(self, runs: list[range], stop_after: int | None) -> News:
+        """Take on more indices, and work for a moment."""
+        scan, state = self._scan, self._state
+        scan.add(runs)
+        if stop_after is not None:
+            scan.stop_after(stop_after)
+        deadline = time.monotonic() + _TURN_SECONDS
+        while not scan.is_finished and time.monotonic() < deadline:
+            scan.advance()
+        if scan.is_finished:
+            scan.conclude()
+        tally, state.tally = state.tally, Tally()
+        said, self._monitor.said = self._monitor.said, []
+        stop = (state.stop_reason, state.stopped_at, state.error)
+        assert self._pool is not None
+        return News(
+            tally,
+            said,
+            state.notes,
+            *stop,
+            is_idle=scan.is_finished,
+            is_unstable=state.is_unstable,
+            memory_growth=self._pool.memory_growth(),
+            fingerprints=state.fingerprints,
+        )
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        if self._copy:
+            self._copy.cleanup()

@@ -1,0 +1,1 @@
+"""Supervises a scan's workers. Nothing here imports the user's code."""

@@ -1,0 +1,203 @@
+"""Supervises the workers of one machine over a map-style dataset."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+
+from errdiag._checks.dataset.controller.ledger import Ledger
+from errdiag._checks.dataset.controller.pool import Death, Pool, Worker
+from errdiag._checks.dataset.fingerprints import ORDER, describe, first_difference
+from errdiag._checks.dataset.protocol import FetchOrder, Loaded, Refused, Results
+from errdiag._checks.dataset.state import ScanState, another_copy
+from errdiag._core.failure import Failure
+from errdiag._processes.capacity import default_workers
+from errdiag._settings.error_handling import backoff_seconds
+
+_LARGEST_ORDER = 200_000
+_UNEXPLAINED_DEATHS = 3
+_UNREPEATED_HINTS = {
+    "crash": "The sample is probably sound, and the cause has built up: a memory leak, or memory "
+    "that an earlier sample damaged. It would kill training too, and skip= cannot help.",
+    "hang": "The sample is probably sound. Look for a lock, or a read with no timeout, at the line "
+    "shown: it would stall training too. If it was only slow, raise --timeout.",
+}
+
+
+class MapScan:
+    """Give it indices with `add`, and call `advance` until `is_finished`."""
+
+    def __init__(self, pool: Pool, state: ScanState, first: Loaded, load_seconds: float) -> None:
+        self._pool = pool
+        self._job = job = pool.job
+        self._state = state
+        self._ledger = Ledger(job.attempts)
+        self._order_sizes: dict[Worker, int] = {}
+        self._deaths: dict[int, Failure] = {}  # of the samples that get another attempt
+        self._unexplained_deaths = 0
+        self._is_abandoned = False
+        self._to_debug: int | None = None
+        self._load_seconds = load_seconds
+        self._started, self._checked = time.monotonic(), 0
+        self.most_workers = (
+            1 if job.debug else job.config.scan.workers or default_workers(first.memory_bytes)
+        )
+
+    def add(self, runs: list[range]) -> None:
+        self._ledger.add(runs)
+
+    def stop_after(self, last: int) -> None:
+        self._ledger.stop_after(last)
+
+    @property
+    def unassigned(self) -> int:
+        return self._ledger.unassigned
+
+    @property
+    def is_finished(self) -> bool:
+        return self._is_abandoned or (self._ledger.is_settled and self._to_debug is None)
+
+    def advance(self) -> None:
+        self._deal()
+        if self._wants_another_worker():
+            self._pool.start()
+        for worker, event in self._pool.events():
+            match event:
+                case Loaded():
+                    self._on_loaded(worker, event)
+                case Results():
+                    self._on_results(worker, event)
+                case Death():
+                    self._on_death(worker, event)
+                case Refused():
+                    self._on_refused(worker, event)
+        self._deal()
+
+    def conclude(self) -> None:
+        """Report the deaths whose second attempt will now never come."""
+        for index, failure in self._deaths.items():
+            self._state.add_failure(failure, index).unconfirmed.add(index)
+        self._deaths.clear()
+
+    def _deal(self) -> None:
+        for worker in self._pool.workers:
+            if worker.info is None or worker.is_busy or self._is_abandoned:
+                continue
+            if self._to_debug is not None:
+                worker.give(FetchOrder([range(self._to_debug, self._to_debug + 1)], 0, True))
+                continue
+            fair_share = math.ceil(self._ledger.unassigned / self.most_workers)
+            size = min(self._order_sizes.get(worker, 1), fair_share, _LARGEST_ORDER)
+            if runs := self._ledger.assign(worker, size):
+                deaths = self._ledger.deaths.get(runs[0].start)
+                delay = backoff_seconds(self._job.config.error_handling, deaths) if deaths else 0
+                worker.give(FetchOrder(runs, delay))
+
+    def _wants_another_worker(self) -> bool:
+        workers, waiting = self._pool.workers, self._ledger.unassigned
+        if not workers:
+            return not self.is_finished
+        loading = sum(worker.info is None for worker in workers)
+        if len(workers) >= self.most_workers or waiting <= loading:
+            return False
+        if self._job.config.scan.workers:
+            return True
+        elapsed = time.monotonic() - self._started
+        return elapsed > 0.1 and waiting * elapsed / (self._checked + 1) > self._load_seconds
+
+    def _on_loaded(self, worker: Worker, loaded: Loaded) -> None:
+        differing = first_difference(self._state.fingerprints, loaded.fingerprints)
+        if differing and loaded.info.length == self._state.scope.info.length:
+            self._on_another_copy(worker, differing)
+        elif refusal := self._state.refusal_of(loaded):
+            self._abandon(refusal)
+
+    def _on_another_copy(self, worker: Worker, differing: str) -> None:
+        """One process sees every sample once, in whatever order, for as long as it lives."""
+        self._pool.dismiss(worker)
+        self._ledger.blame(worker, None)
+        self._state.is_unstable = is_reordered = differing.startswith(ORDER)
+        if is_reordered and any(other.info for other in self._pool.workers):
+            self.most_workers = 1
+            self._state.note(
+                f"One worker did it all, as {describe(differing)} at each load. Until that is "
+                "seeded, an index names another sample in the next process."
+            )
+        else:
+            self._abandon(another_copy(differing))
+
+    def _on_results(self, worker: Worker, results: Results) -> None:
+        if self._to_debug is not None:
+            self._to_debug = None
+            return
+        if differing := self._state.admit(results.fingerprints):
+            self._on_another_copy(worker, differing)
+            return
+        tally = results.tally
+        self._order_sizes[worker] = max(4 * tally.checked, 1)
+        self._checked += tally.checked
+        for index in self._ledger.settle(worker, tally.checked):
+            tally.groups.add(_unrepeated(self._deaths.pop(index), index))
+        self._state.tally.merge(tally)
+        if results.stop:
+            self._stop_at(results.stop.index, results.stop.reason)
+
+    def _on_death(self, worker: Worker, death: Death) -> None:
+        self._order_sizes.pop(worker, None)
+        if self._to_debug is not None:
+            self._to_debug = None
+            return
+        index = death.index
+        is_final = self._ledger.blame(worker, index)
+        if index is not None and is_final:
+            self._deaths.pop(index, None)
+            self._state.add_failure(death.failure, index)
+            if self._job.stops_at_first_failure:
+                self._stop_at(index, self._job.first_failure_reason)
+                self._to_debug = index if self._job.debug else None
+        elif index in self._ledger.deaths:
+            self._deaths[index] = death.failure
+        else:
+            self._on_unexplained_death(death.failure)
+        if self._ledger.is_hopeless:
+            self._is_abandoned = True
+            self._state.stop(
+                f"stopped early: {self._ledger.streak} samples in a row, from all over the "
+                "dataset, crashed or hung their worker"
+            )
+
+    def _on_unexplained_death(self, failure: Failure) -> None:
+        failure = dataclasses.replace(failure, message=f"between two samples, {failure.message}")
+        self._unexplained_deaths += 1
+        if self._unexplained_deaths >= _UNEXPLAINED_DEATHS:
+            self._is_abandoned = True
+            self._state.stop("stopped early: workers keep dying while they hold no sample")
+        self._state.add_failure(failure)
+
+    def _on_refused(self, worker: Worker, refused: Refused) -> None:
+        """A dataset may allow one reader only, as with a lock or a port."""
+        if worker.info is not None or not self._pool.workers:
+            self._abandon(refused)
+        else:
+            self.most_workers = len(self._pool.workers)
+            self._state.note(f"A further worker could not join, so fewer ran: {refused.message}")
+
+    def _stop_at(self, index: int, reason: str) -> None:
+        self._state.stop(reason, index)
+        self._ledger.stop_after(index)
+
+    def _abandon(self, refused: Refused) -> None:
+        self._is_abandoned = True
+        self._state.give_up(refused)
+
+
+def _unrepeated(death: Failure, index: int) -> Failure:
+    """It gets no index, so that no list holds the sample and no tolerance counts it as one."""
+    return dataclasses.replace(
+        death,
+        message=f"{death.message}, at a sample that then passed in another process",
+        kind=f"{death.kind}, unrepeated",
+        hint=_UNREPEATED_HINTS[death.rule],
+        context={"index": index},
+    )

@@ -1,0 +1,268 @@
+"""Watches the workers, and tells of a dead or hung one as an ordinary event."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import selectors
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from errdiag._checks.dataset.job import Job, TargetInfo
+from errdiag._checks.dataset.protocol import (
+    Debugging,
+    Drawn,
+    Investigating,
+    Loaded,
+    Refused,
+    Results,
+    Say,
+)
+from errdiag._core.failure import Failure, Location
+from errdiag._core.monitor import Monitor
+from errdiag._core.redaction import remember
+from errdiag._diagnose.stacks import choose_locations, claim_for_user, is_user_file
+from errdiag._processes import reaper
+from errdiag._processes.capacity import private_memory
+from errdiag._processes.channel import BEAT, IDLE, IN_STEP, PAUSES, POSITION, WARMING_UP
+from errdiag._processes.deaths import describe_crash, describe_hang, is_importing
+from errdiag._processes.memory import MemoryTrend
+from errdiag._processes.process import WorkerProcess
+from errdiag.errors import ProcessError
+
+_WORKER = "errdiag._checks.dataset.worker.main"
+_TICK_SECONDS = 0.05
+_LONGEST_TICK = 1.0  # a longer gap means that we were suspended, which is no worker's fault
+_GRACE_SECONDS = 2.0
+# An import inside a sample is loading, and so is a stream's filling of its shuffle buffer.
+_WARM_UP_FACTOR = 10
+
+
+@dataclass(frozen=True)
+class Death:
+    failure: Failure
+    index: int | None  # None if it held no item
+    in_step: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    process: WorkerProcess
+    info: TargetInfo | None = None  # None while it loads
+    step_at: Location | None = None
+    is_busy: bool = False
+    investigation: Investigating | None = None
+    seen: tuple[int, int] = (IDLE, 0)  # the position and beat that `waited` is for
+    waited: float = 0.0
+    was_importing: bool = False  # when this item's time first ran out
+    fetched: int = 0  # items of a map
+    memory: MemoryTrend = dataclasses.field(default_factory=MemoryTrend)
+
+    def give(self, order: object) -> None:
+        self.process.forget_output()
+        self.is_busy = True
+        self.process.send(order)
+
+
+#: After `Refused` and `Death` the worker is gone.
+Event = tuple[Worker, Loaded | Refused | Drawn | Results | Death]
+
+
+class Pool:
+    """Close it to end every worker."""
+
+    def __init__(self, job: Job, monitor: Monitor) -> None:
+        self.job = job
+        self.workers: list[Worker] = []
+        self._monitor = monitor
+        self._selector = selectors.DefaultSelector()
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._watched_at = time.monotonic()
+        self._past_growth = 0.0
+        self._depth = job.config.error_handling.exception_location_traceback_depth
+
+    def start(self, environment: Mapping[str, str] | None = None) -> Worker:
+        """Start a worker, with `environment` laid over the usual one."""
+        try:
+            job, variables = self.job, {**self.job.environment(), **(environment or {})}
+            process = WorkerProcess(_WORKER, job.directory, variables, lends_terminal=job.debug)
+            worker = Worker(process)
+            self.workers.append(worker)
+            self._selector.register(worker.process.socket, selectors.EVENT_READ)
+            self._tell_reaper(worker.process.pid)  # before the job, so before any user code runs
+        except OSError as error:
+            raise ProcessError(
+                f"cannot start a worker: {error}",
+                hint="Check that TMPDIR has space, and the limits on processes and open files.",
+            ) from None
+        worker.process.send(self.job)
+        return worker
+
+    def events(self) -> Iterator[Event]:
+        """Wait a moment, and yield what has happened."""
+        self._selector.select(_TICK_SECONDS)
+        now = time.monotonic()
+        elapsed, self._watched_at = min(now - self._watched_at, _LONGEST_TICK), now
+        for worker in list(self.workers):
+            if worker in self.workers:
+                yield from self._attend(worker, elapsed)
+
+    def memory_growth(self) -> float:
+        """The most bytes that any worker, living or gone, has gained with every item."""
+        return max([self._past_growth, *(worker.memory.growth() for worker in self.workers)])
+
+    def dismiss(self, worker: Worker) -> None:
+        if worker in self.workers:
+            self._past_growth = self.memory_growth()
+            self.workers.remove(worker)
+            self._selector.unregister(worker.process.socket)
+            worker.process.kill()
+            with contextlib.suppress(OSError):
+                self._tell_reaper(-worker.process.pid)
+
+    def close(self) -> None:
+        """Idle workers get a moment for the user's exit handlers."""
+        idle = [worker for worker in self.workers if worker.info and not worker.is_busy]
+        try:
+            for worker in idle:
+                with contextlib.suppress(OSError):
+                    worker.process.socket.shutdown(socket.SHUT_WR)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for worker in idle:
+                worker.process.exit_status(wait=deadline - time.monotonic())
+        finally:
+            for worker in list(self.workers):
+                self.dismiss(worker)
+            self._selector.close()
+            if self._reaper:
+                self._reaper.kill()
+                self._reaper.communicate()
+
+    def _attend(self, worker: Worker, elapsed: float) -> Iterator[Event]:
+        process = worker.process
+        status = process.exit_status(wait=0.5 if process.has_hung_up else 0.0)
+        for message in process.receive():  # after the status, so that a dead worker's are all here
+            if worker not in self.workers:
+                return
+            if event := self._interpret(worker, message):
+                yield worker, event
+        if worker not in self.workers:
+            return
+        if status is not None:
+            yield worker, self._bury(worker, describe_crash(process, status, self._depth))
+        elif limit := self._overrun(worker, elapsed):
+            failure = describe_hang(process, limit, self._depth)
+            if worker.seen == (process.pulse[POSITION], process.pulse[BEAT]):  # still the same item
+                yield worker, self._bury(worker, failure)
+        else:
+            process.trim_output()
+            if worker.info and worker.info.style in ("stream", "loader"):
+                worker.memory.add(process.pulse[POSITION], private_memory(process.pid))
+
+    def _interpret(
+        self, worker: Worker, message: object
+    ) -> Loaded | Refused | Drawn | Results | None:
+        match message:
+            case Drawn():
+                return message
+            case Loaded():
+                worker.info, worker.step_at = message.info, message.step_at
+                remember(message.secrets)
+                for root in message.user_roots:
+                    claim_for_user(root)
+                return message
+            case Refused():
+                worker.process.socket.shutdown(socket.SHUT_WR)
+                worker.process.exit_status(wait=_GRACE_SECONDS)
+                self.dismiss(worker)
+                return message
+            case Results():
+                worker.is_busy = not message.finished
+                if worker.info and worker.info.style == "map":
+                    worker.fetched += message.tally.checked
+                    worker.memory.add(worker.fetched, private_memory(worker.process.pid))
+                return message
+            case Say():
+                self._monitor.say(message.text)
+            case Debugging():
+                self._monitor.release_terminal()
+                worker.process.send(message)
+            case Investigating():
+                worker.investigation = message if message.known else None
+                worker.waited = 0.0
+        return None
+
+    def _overrun(self, worker: Worker, elapsed: float) -> float | None:
+        """The time limit, if the worker has just exceeded it."""
+        pulse, settings = worker.process.pulse, self.job.config.scan
+        state = (pulse[POSITION], pulse[BEAT])
+        if state != worker.seen:
+            worker.seen, worker.waited, worker.was_importing = state, 0.0, False
+            return None
+        if worker.investigation:
+            limit = worker.investigation.seconds
+        elif worker.info is None:
+            limit = settings.load_timeout
+        elif state[0] == IDLE or pulse[PAUSES]:
+            return None
+        else:
+            limit = settings.timeout
+            if 0 < limit < worker.waited + elapsed and not (
+                worker.was_importing or pulse[WARMING_UP]
+            ):
+                worker.was_importing = is_importing(worker.process)
+            if worker.was_importing or pulse[WARMING_UP]:
+                limit *= _WARM_UP_FACTOR
+        worker.waited += elapsed
+        return limit if 0 < limit < worker.waited else None
+
+    def _bury(self, worker: Worker, failure: Failure) -> Death | Refused:
+        pulse = worker.process.pulse
+        position, in_step = pulse[POSITION], bool(pulse[IN_STEP])
+        self.dismiss(worker)
+        if worker.info is None:
+            return _died_loading(self.job.target, failure)
+        if worker.investigation and (known := worker.investigation.known):
+            message = f"{known.message}; its replay did not finish: {failure.message}"
+            failure = dataclasses.replace(known, message=message)
+        elif (
+            in_step
+            and worker.step_at
+            and not any(is_user_file(at.file) for at in failure.locations)
+        ):
+            # A device works on after the call that started it has returned.
+            failure = dataclasses.replace(failure, locations=choose_locations([worker.step_at], 1))
+        return Death(failure, None if position == IDLE else position, in_step)
+
+    def _tell_reaper(self, group: int) -> None:
+        if self._reaper is None:
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", reaper.__file__],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(b"%d\n" % group)
+
+
+def _died_loading(target: str, failure: Failure) -> Refused:
+    stack = [
+        f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.source or ""}'
+        for at in reversed(failure.locations)
+    ]
+    details = ["Stack (most recent call last):", *stack] if stack else []
+    if failure.output:
+        details += ["Last output:", failure.output]
+    hint = "Raise --load-timeout if it is only slow." if failure.rule == "hang" else failure.hint
+    return Refused(
+        f"{target} does not load: {failure.message}",
+        hint or "Run the file with Python to see the same fault; no sample was examined.",
+        "\n".join(details) or None,
+    )

@@ -1,0 +1,112 @@
+"""The messages between the controller and a worker.
+
+1. The controller sends the `Job`. The worker answers `Loaded` or `Refused`.
+2. The controller sends an order, and the worker answers with `Results`. The last has `finished`.
+   For a map-style dataset this repeats, a few times a second.
+3. The controller closes the socket, and the worker leaves.
+
+No message is sent for each sample: the worker only notes its position in the shared pulse.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from errdiag._checks.dataset.fingerprints import Fingerprints
+from errdiag._checks.dataset.job import TargetInfo
+from errdiag._checks.dataset.lanes import Lane
+from errdiag._checks.dataset.tally import Tally
+from errdiag._core.failure import Failure, Location
+
+
+@dataclass(frozen=True)
+class FetchOrder:
+    """Examine these indices in order, and give back what is left after a moment."""
+
+    ranges: list[range]
+    delay: float = 0.0
+    under_debugger: bool = False
+
+
+@dataclass(frozen=True)
+class ReadOrder:
+    """Read a stream, or run the steps. `selection` is None for all of it."""
+
+    selection: list[range] | None
+    lane: int = 0
+    lanes: int | None = None  # None: not as one of torch's workers
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Loaded:
+    info: TargetInfo
+    memory_bytes: int
+    user_roots: tuple[str, ...]  # the target's own code, wherever it is installed
+    step_at: Location | None  # where the train step is defined
+    fingerprints: Fingerprints
+    secrets: dict[str, str]  # of its environment, to which a `.env` file may have added
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+    hint: str | None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    index: int
+    loss: float | None
+    seconds: float
+    compile_seconds: float
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The dataset's indices in a batch or step. They are sent ahead, in case of a death."""
+
+    index: int
+    samples: list[int]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Where the scan must end, and why."""
+
+    index: int
+    reason: str
+
+
+@dataclass
+class Results:
+    tally: Tally
+    finished: bool = False
+    stop: Stop | None = None
+    next_index: int = 0  # of a stream
+    exhausted: bool = False  # the stream came to its own end
+    lanes: list[Lane] = field(default_factory=list)
+    step: StepRecord | None = None
+    poisoned: bool = False
+    caveats: list[str] = field(default_factory=list)
+    fingerprints: Fingerprints = field(default_factory=dict)  # those that fetching has added
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """The worker wants the terminal, and waits for the same message in return."""
+
+
+@dataclass(frozen=True)
+class Investigating:
+    """A failed step is being replayed, for at most `seconds`; `known` is None once it is over."""
+
+    known: Failure | None
+    seconds: float = 0.0

@@ -1,0 +1,125 @@
+"""`--bad-indices`: a scan adds the bad samples that it finds, and takes off those that pass."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from errdiag._checks.dataset.fingerprints import FILE
+from errdiag._checks.dataset.selection import without
+from errdiag._checks.dataset.state import ScanState
+from errdiag._core.files import StrPath, check_output, is_same_file, is_stream
+from errdiag._core.index_list import (
+    IndexList,
+    is_index_list,
+    locked,
+    read_index_list,
+    write_index_list,
+)
+from errdiag._core.ranges import IndexSet
+from errdiag._core.report import Refusal, Report
+from errdiag._core.text import counted
+from errdiag.errors import ConfigError, ErrdiagError
+
+_MOST_INDICES = 1 << 32
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    report: Report
+    state: ScanState
+    bad_samples: IndexSet  # all of them, where the report holds only the lowest
+    unconfirmed: IndexSet  # they failed once, and were not seen to fail again
+
+
+class BadIndexFile:
+    """Opened before the work starts, so that a wrong path is refused at once."""
+
+    def __init__(self, path: StrPath, others: Iterable[StrPath], only: str | None = None) -> None:
+        self._path = path
+        is_rechecked = only is not None and only.startswith("@") and is_same_file(path, only[1:])
+        check_output(path, "index list", lambda _: is_rechecked or is_index_list(path), others)
+        earlier = self._read()
+        #: Bare numbers may as well be one of the dataset's own files, such as a split.
+        self.may_be_data = bool(earlier.runs) and not (earlier.has_header or is_rechecked)
+
+    def check(self, state: ScanState) -> None:
+        """Refuse what can be known to be wrong once the target has loaded."""
+        inputs = [key.removeprefix(FILE) for key in state.fingerprints if key.startswith(FILE)]
+        if self.may_be_data:
+            check_output(self._path, "index list", is_index_list, inputs)
+        state.fingerprints = {
+            key: digest
+            for key, digest in state.fingerprints.items()
+            if not is_same_file(key.removeprefix(FILE), self._path)
+        }
+        if state.is_narrowed:
+            self._refuse_another_length(self._read(), state)
+
+    def write(self, result: ScanResult) -> Report:
+        """A failure to do so goes into the report, which is still due."""
+        report, state = result.report, result.state
+        info = state.scope.info
+        if info.unit != "sample" and not info.has_sample_indices:
+            if report.failed:
+                report.notes.append(
+                    f"Nothing was added to {self._path}: the samples of a {info.unit} are not "
+                    "known here. Scan the dataset itself to list them."
+                )
+            result = ScanResult(report, state, IndexSet(), IndexSet())
+        try:
+            with locked(self._path):
+                write_index_list(self._path, self._entries(result), info.sample_count)
+        except ErrdiagError as error:
+            report.error = report.error or Refusal(error.message, error.hint)
+        return report
+
+    def _entries(self, result: ScanResult) -> IndexSet:
+        state, earlier = result.state, self._read()
+        info = state.scope.info
+        if state.is_unstable and (result.bad_samples or earlier.runs):
+            raise ConfigError(
+                f"{self._path} was not written: an index names another sample at each load",
+                hint="Seed whatever shuffles or generates the dataset, and scan again.",
+            )
+        examined = state.tally.done if info.unit == "sample" else state.tally.samples_seen
+        bad, passed = result.bad_samples, examined - result.unconfirmed
+        withheld = state.tally.withheld
+        if withheld and info.style == "stream":
+            bad, passed = _before_skipping(bad, withheld), _before_skipping(passed, withheld)
+        if state.is_narrowed or not result.report.complete:
+            self._refuse_another_length(earlier, state)
+        elif earlier.length not in (None, info.sample_count):
+            return bad
+        end = info.sample_count or _MOST_INDICES
+        kept = without(earlier.runs, passed - withheld)
+        return bad | IndexSet.from_ranges(range(run.start, min(run.stop, end)) for run in kept)
+
+    def _refuse_another_length(self, earlier: IndexList, state: ScanState) -> None:
+        count = state.scope.info.sample_count
+        if earlier.length is not None and count not in (None, earlier.length):
+            raise ConfigError(
+                f"{self._path} lists samples of a dataset of {counted(earlier.length, 'sample')}, "
+                f"and a partial scan of one of {count:,} cannot be added to it",
+                hint="Scan the whole dataset to replace the list, or name another file.",
+            )
+
+    def _read(self) -> IndexList:
+        is_there = os.path.exists(self._path) and not is_stream(self._path)
+        return read_index_list(self._path) if is_there else IndexList([])
+
+
+def _before_skipping(positions: IndexSet, withheld: IndexSet) -> IndexSet:
+    """Where the items that a wrapper has served lie in the stream inside it."""
+    served = without([range(_MOST_INDICES)], withheld)
+    starts = [0, *itertools.accumulate(map(len, served))]
+
+    def inner(position: int) -> int:
+        place = bisect.bisect_right(starts, position) - 1
+        return served[place][position - starts[place]]
+
+    spans = (range(inner(run.start), inner(run[-1]) + 1) for run in positions.ranges())
+    return IndexSet.from_ranges(spans) - withheld

@@ -1,0 +1,109 @@
+"""`errdiag merge`: joins the shards of a scan into the report of a single run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from errdiag._checks.dataset.fingerprints import (
+    Fingerprints,
+    as_they_are_now,
+    describe,
+    first_difference,
+)
+from errdiag._checks.dataset.results.bad_indices import ScanResult
+from errdiag._checks.dataset.results.reporting import conclude
+from errdiag._checks.dataset.selection import Shard
+from errdiag._checks.dataset.state import ScanState, Scope
+from errdiag._checks.dataset.tally import Tally
+from errdiag._core.failure import Json
+from errdiag._core.files import StrPath
+from errdiag._core.ranges import IndexSet, format_ranges
+from errdiag._core.report import Report
+from errdiag._core.stored_report import read_report
+from errdiag.errors import ConfigError
+
+_VERSION = 1
+_RUN_AGAIN = "Run every shard with the same command, but for its number, and merge again."
+
+
+@dataclass(frozen=True)
+class _Part:
+    path: StrPath
+    report: Report
+    shard: Shard
+    scope: Scope
+    tally: Tally
+    stopped_at: int | None
+    fingerprints: Fingerprints
+    memory_growth: float
+
+
+def shard_details(state: ScanState, shard: Shard) -> Json:
+    """What a shard's report must carry: the majority is known only once all are together."""
+    return {
+        "version": _VERSION,
+        "number": shard.number,
+        "count": shard.count,
+        "scope": state.scope.to_dict(),
+        "tally": state.tally.to_dict(),
+        "stopped_at": state.stopped_at,
+        "fingerprints": state.fingerprints,
+        "memory_growth": state.memory_growth,
+    }
+
+
+def merge_shards(paths: Sequence[StrPath]) -> ScanResult:
+    state: ScanState | None = None
+    seen: dict[int, StrPath] = {}
+    count, identity = 0, {}
+    for path in paths:
+        part = _read_part(path)
+        theirs = {**part.scope.identity(), "number of shards": part.shard.count}
+        if state is None:
+            state = ScanState(part.scope, part.scope.selection)
+            count, identity = part.shard.count, theirs
+        if differing := first_difference(identity, theirs) or state.admit(part.fingerprints):
+            message = f"{path} and {paths[0]} are of different scans: {describe(differing)}"
+            raise ConfigError(message, hint=_RUN_AGAIN)
+        if part.shard.number in seen:
+            raise ConfigError(
+                f"shard {part.shard} is given twice: {seen[part.shard.number]} and {path}",
+                hint="Name each shard's report once.",
+            )
+        seen[part.shard.number] = path
+        state.tally.merge(part.tally)
+        state.memory_growth = max(state.memory_growth, part.memory_growth)
+        if part.report.stop_reason:
+            state.stop(part.report.stop_reason, part.stopped_at)
+    assert state is not None
+    if missing := IndexSet.from_ranges([range(1, count + 1)]) - IndexSet(seen):
+        raise ConfigError(
+            f"of {count} shards, the report of {format_ranges(missing.ranges(), ', ')} is missing",
+            hint="Run what is missing, and merge again.",
+        )
+    if differing := first_difference(state.fingerprints, as_they_are_now(state.fingerprints)):
+        raise ConfigError(f"{describe(differing)} since the shards ran", hint=_RUN_AGAIN)
+    return conclude(state)
+
+
+def _read_part(path: StrPath) -> _Part:
+    report = read_report(path, "shard report")
+    if report.signal is not None or report.error is not None:
+        why = report.stop_reason or (report.error.message if report.error else "interrupted")
+        raise ConfigError(f"the shard in {path} did not finish: {why}", hint="Run that one again.")
+    stored = report.details.get("shard")
+    if not isinstance(stored, dict):
+        raise ConfigError(
+            f"{path} is not the report of a shard",
+            hint="Write each with `errdiag scan ... --shard K/N --report json=FILE`.",
+        )
+    try:
+        if stored["version"] <= _VERSION:
+            shard = Shard.parse(f"{stored['number']}/{stored['count']}")
+            scope, tally = Scope.from_dict(stored["scope"]), Tally.from_dict(stored["tally"])
+            added = dict(stored.get("fingerprints", {})), float(stored.get("memory_growth", 0))
+            return _Part(path, report, shard, scope, tally, stored["stopped_at"], *added)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ConfigError(f"the shard report {path} is damaged", hint=_RUN_AGAIN) from None
+    raise ConfigError(f"{path} was written by a newer errdiag", hint="Upgrade errdiag.")

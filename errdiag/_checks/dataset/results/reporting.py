@@ -1,0 +1,156 @@
+"""Draws up the report of a scan, finished or not."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+
+from errdiag._checks.dataset.job import TargetInfo
+from errdiag._checks.dataset.results.bad_indices import ScanResult
+from errdiag._checks.dataset.results.drift import Verdicts, judge
+from errdiag._checks.dataset.results.forecast import forecast
+from errdiag._checks.dataset.results.reproduce import reproduce_command
+from errdiag._checks.dataset.schema import FIELD_LIMIT
+from errdiag._checks.dataset.selection import size_of
+from errdiag._checks.dataset.state import ScanState
+from errdiag._core.failure import Json
+from errdiag._core.ranges import IndexSet
+from errdiag._core.report import Refusal, Report
+from errdiag._core.text import counted
+from errdiag._diagnose.grouping import Groups
+from errdiag._processes.memory import describe_growth
+
+EMPTY_HINT = "Check the paths and filters that the dataset is built from."
+
+
+def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
+    info, tally = state.scope.info, state.tally
+    if state.stopped_at is not None:
+        tally.forget_after(state.stopped_at)
+    if stop_signal is not None:
+        state.stop(f"interrupted by {signal.Signals(stop_signal).name}")
+    _check_for_gaps(state)
+    is_whole = state.stop_reason is None and _left_out(state) is None
+    verdicts = judge(tally.schema, state.scope.config.scan, info.unit, whole=is_whole)
+    groups = Groups()
+    groups.merge([*tally.groups, *verdicts.groups])
+    if state.memory_growth:
+        groups.add(describe_growth(state.memory_growth, info.unit, info.length))
+    bad, unconfirmed = _samples(groups, info)
+    if unconfirmed:
+        state.note(
+            f"{counted(len(unconfirmed), 'sample')} failed once and not again, so --bad-indices "
+            "adds none of them. If a random augmentation is to blame, --seed makes it repeat."
+        )
+    findings = groups.findings()
+    for finding in findings:
+        references = verdicts.references.get((finding.rule, finding.field), [])
+        if finding.field is not None:
+            exemption = shlex.quote(f"{finding.rule}:{finding.field}")
+            finding.hint = finding.hint.replace(f"{finding.rule}:FIELD", exemption)
+        finding.reproduce = reproduce_command(finding, state.scope, references)
+    failed = groups.failed_indices()
+    report = Report(
+        command="scan",
+        targets=[info.name],
+        complete=state.stop_reason is None,
+        stop_reason=state.stop_reason,
+        unit=info.unit,
+        total=info.length,
+        checked=tally.checked - _declined(state),
+        failed=len(failed),
+        not_checked=[*_not_checked(state, verdicts), *state.not_checked],
+        findings=findings,
+        notes=state.notes,
+        details={**_details(state, groups), **state.details},
+        signal=stop_signal,
+        error=state.error,
+    )
+    if not report.checked and not report.blocking and not report.error and stop_signal is None:
+        report.error = Refusal(
+            f"nothing was checked: {state.stop_reason or f'{info.name} is empty'}",
+            EMPTY_HINT,
+        )
+        report.complete, report.stop_reason = False, report.error.message
+    return ScanResult(report, state, bad, unconfirmed)
+
+
+def _check_for_gaps(state: ScanState) -> None:
+    """The last guard against a false pass: all that was asked for must have been examined."""
+    settings, missing = state.scope.config.scan, size_of(state.asked or []) - state.tally.checked
+    if state.stop_reason is not None or missing <= 0:
+        return
+    if state.ran_dry and settings.only is None and settings.sample is None:
+        return  # a stream, or one worker's share of it, may be shorter than --limit
+    what = counted(missing, state.scope.info.unit)
+    state.error = Refusal(
+        f"{what} that {'was' if missing == 1 else 'were'} asked for never came",
+        "The stream ended before them. Indices count from 0." if state.ran_dry else None,
+    )
+    state.stop(state.error.message)
+
+
+def _declined(state: ScanState) -> int:
+    """An item at which the code stopped cleanly was not examined."""
+    groups = state.tally.groups
+    return sum(
+        len(g.indices) for g in groups if g.example.rule == "break-request" and not g.is_error
+    )
+
+
+def _left_out(state: ScanState) -> str | None:
+    info, asked = state.scope.info, state.asked
+    if asked is None or (state.exhausted and len(asked) == 1 and asked[0].start == 0):
+        return None
+    if info.length is None:
+        return "The rest of the stream, which was not asked for."
+    rest = info.length - size_of(asked)
+    return f"{counted(rest, info.unit)} outside the selection." if rest > 0 else None
+
+
+def _not_checked(state: ScanState, verdicts: Verdicts) -> list[str]:
+    info, settings = state.scope.info, state.scope.config.scan
+    items = list(filter(None, [_left_out(state)]))
+    if info.style in ("map", "stream") and not settings.batch_size:
+        items.append("Whether samples stack into batches (--batch-size N).")
+    if skipped := len(state.tally.withheld):
+        items.append(f"{counted(skipped, 'sample')} that the dataset's own skip= passes over.")
+    items += state.tally.caveats
+    if verdicts.unjudged:
+        names = ", ".join(dict.fromkeys(verdicts.unjudged[:5]))
+        items.append(f"Schema drift in {names}, where no form is the most common by far.")
+    if state.tally.schema.is_full:
+        items.append(f"Schema drift beyond the first {FIELD_LIMIT:,} fields.")
+    items += [
+        f"{rule} in {', '.join(fields)} (exempt)." for rule, fields in settings.exempt.items()
+    ]
+    return items
+
+
+def _details(state: ScanState, groups: Groups) -> Json:
+    tally = state.tally
+    if state.scope.info.style == "steps" or not tally.checked:
+        return {}
+    details: Json = {
+        "schema": tally.schema.describe(),
+        "timing": {
+            "mean_seconds": tally.seconds / tally.checked,
+            "slowest": [{"index": index, "seconds": seconds} for seconds, index in tally.slowest],
+        },
+    }
+    # Chosen indices say nothing of the dataset's share of bad samples, and batches are not wrapped.
+    if state.scope.config.scan.only is None and state.scope.info.style != "loader":
+        details["forecast"] = forecast(state, groups)
+    return details
+
+
+def _samples(groups: Groups, info: TargetInfo) -> tuple[IndexSet, IndexSet]:
+    """The bad samples, and those that failed once and were not seen to fail again."""
+    bad, unconfirmed = IndexSet(), IndexSet()
+    for group in groups:
+        if group.is_error and info.unit == "sample":
+            bad.update(group.indices - group.unconfirmed)
+            unconfirmed.update(group.unconfirmed)
+        elif group.is_error:
+            bad.update(group.sample_indices)
+    return bad, unconfirmed - bad

@@ -1,0 +1,121 @@
+"""Which samples have which form, field by field. `drift` draws the conclusions at the end."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from errdiag._core.failure import Json
+from errdiag._core.ranges import IndexSet
+
+#: What is recorded of a field. Only `SIZE` is left out unless samples must stack.
+KIND, DTYPE, KEYS, MODE, SIZE = "kind", "dtype", "keys", "mode", "size"
+NONE = "None"
+RARE = "one of many rare forms"
+FIELD_LIMIT = 2000
+_FORM_LIMIT = 2000
+
+
+@dataclass
+class Field:
+    forms: dict[str, dict[str, IndexSet]] = dataclasses.field(default_factory=dict)  # by aspect
+    extents: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)  # by rank
+    types: set[str] = dataclasses.field(default_factory=set)  # as shown in the report
+
+    def note(self, aspect: str, form: str, indices: IndexSet) -> None:
+        forms = self.forms.setdefault(aspect, {})
+        if form not in forms:
+            if len(forms) >= _FORM_LIMIT:
+                _pool_the_rarest(forms)
+            forms.setdefault(form, IndexSet())
+        forms[form].update(indices)
+
+    def widen(self, extents: list[tuple[int, int]]) -> None:
+        """Take in the least and the greatest size along each axis."""
+        known = self.extents.get(len(extents), extents)
+        self.extents[len(extents)] = [
+            (min(a[0], b[0]), max(a[1], b[1])) for a, b in zip(known, extents, strict=True)
+        ]
+
+
+@dataclass
+class Schema:
+    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.fields) >= FIELD_LIMIT
+
+    def field(self, name: str) -> Field:
+        """Keys that are data, as in a bag of words, must not grow the schema without end."""
+        if name not in self.fields and self.is_full:
+            return Field()
+        return self.fields.setdefault(name, Field())
+
+    def merge(self, other: Schema) -> None:
+        for name, theirs in other.fields.items():
+            ours = self.field(name)
+            ours.types |= theirs.types
+            for extents in theirs.extents.values():
+                ours.widen(extents)
+            for aspect, forms in theirs.forms.items():
+                for form, indices in forms.items():
+                    ours.note(aspect, form, indices)
+
+    def forget(self, indices: IndexSet) -> None:
+        for field in self.fields.values():
+            for aspect, forms in field.forms.items():
+                field.forms[aspect] = {k: rest for k, v in forms.items() if (rest := v - indices)}
+
+    def describe(self) -> list[Json]:
+        """The fields that hold values, with their types and the range of their shapes."""
+        return [
+            {
+                "field": name,
+                "dtypes": sorted(field.types),
+                "shapes": [
+                    {"min": [low for low, _ in extents], "max": [high for _, high in extents]}
+                    for _, extents in sorted(field.extents.items())
+                ],
+            }
+            for name, field in sorted(self.fields.items(), key=lambda item: _natural(item[0]))
+            if field.types
+        ]
+
+    def to_dict(self) -> Json:
+        return {
+            name: {
+                "forms": {
+                    aspect: {form: str(indices) for form, indices in forms.items()}
+                    for aspect, forms in field.forms.items()
+                },
+                "extents": [[list(axis) for axis in extents] for extents in field.extents.values()],
+                "types": sorted(field.types),
+            }
+            for name, field in self.fields.items()
+        }
+
+    @classmethod
+    def from_dict(cls, data: Json) -> Schema:
+        schema = cls()
+        for name, stored in data.items():
+            field = schema.field(name)
+            field.types.update(stored["types"])
+            for extents in stored["extents"]:
+                field.widen([(low, high) for low, high in extents])
+            for aspect, forms in stored["forms"].items():
+                for form, text in forms.items():
+                    field.note(aspect, form, IndexSet.from_text(text))
+        return schema
+
+
+def _pool_the_rarest(forms: dict[str, IndexSet]) -> None:
+    rare = forms.pop(RARE, IndexSet())
+    for form in sorted(forms, key=lambda form: -len(forms[form]))[_FORM_LIMIT // 2 :]:
+        rare.update(forms.pop(form))
+    forms[RARE] = rare
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)

@@ -1,0 +1,206 @@
+"""A scan as the controller sees it: what was asked, and what is known so far."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from errdiag._checks.dataset.fingerprints import ORDER, Fingerprints, describe, first_difference
+from errdiag._checks.dataset.job import TargetInfo, split_target
+from errdiag._checks.dataset.protocol import Loaded, Refused
+from errdiag._checks.dataset.selection import size_of, without
+from errdiag._checks.dataset.tally import Tally
+from errdiag._core.failure import Failure, Json
+from errdiag._core.monitor import Monitor, Progress
+from errdiag._core.ranges import IndexSet, format_ranges, parse_ranges
+from errdiag._core.redaction import redacted
+from errdiag._core.report import Refusal
+from errdiag._diagnose.grouping import Group
+from errdiag._settings import Config, ErrorHandlingConfig, ScanConfig
+from errdiag.errors import ConfigError
+
+_LIVE_INDICES = 200
+#: The settings that change what a scan finds; the others change only its speed or its looks.
+_DECISIVE = {
+    "scan": (
+        "args",
+        "seed",
+        "timeout",
+        "retries",
+        "batch_size",
+        "checks",
+        "exempt",
+        "step",
+        "init",
+    ),
+    "error_handling": ("enabled", "maximum_exceptions", "exception_location_traceback_depth"),
+}
+
+
+class TargetRefused(ConfigError):
+    """The target does not load, or cannot be scanned."""
+
+    def __init__(self, message: str = "", *, hint: str | None = None) -> None:
+        super().__init__(message, hint=hint)
+        self.user_traceback: str | None = None
+
+    @classmethod
+    def of(cls, refused: Refused) -> TargetRefused:
+        error = cls(refused.message, hint=refused.hint)
+        error.user_traceback = refused.traceback
+        return error
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is to be scanned, and how. A resume file and the shards of one scan share it."""
+
+    info: TargetInfo
+    config: Config
+    selection: list[range] | None  # before it is cut into shards; None for all of a stream
+    find_step: bool = True
+
+    def identity(self) -> Json:
+        """Equal for scans whose results may be joined, on whatever machine or path they ran."""
+        place, name = split_target(self.info.name)
+        selection = format_ranges(self.selection or [])
+        identity: Json = {
+            "target": f"{place.rpartition('/')[2]}:{name}",
+            "source file": self.info.source_digest,
+            "length": self.info.length,
+            "selection of indices": hashlib.sha256(selection.encode()).hexdigest()[:16],
+        }
+        for section, names in _DECISIVE.items():
+            settings = getattr(self.config, section)
+            identity |= {f"setting {name}": _comparable(getattr(settings, name)) for name in names}
+        return redacted(identity)
+
+    def to_dict(self) -> Json:
+        scan = dataclasses.asdict(self.config.scan)
+        return {
+            "info": dataclasses.asdict(self.info),
+            "scan": {**scan, "args": redacted(_comparable(scan["args"]))},
+            "error_handling": dataclasses.asdict(self.config.error_handling),
+            "selection": format_ranges(self.selection or []),
+            "find_step": self.find_step,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Json) -> Scope:
+        config = Config(ErrorHandlingConfig(**data["error_handling"]), ScanConfig(**data["scan"]))
+        selection = parse_ranges(data["selection"], "a stored selection")
+        return cls(TargetInfo(**data["info"]), config, selection, data["find_step"])
+
+
+@dataclass
+class ScanState:
+    scope: Scope
+    asked: list[range] | None  # this run's share of the selection
+    tally: Tally = field(default_factory=Tally)
+    stop_reason: str | None = None  # why not all that was asked for was examined
+    stopped_at: int | None = None
+    exhausted: bool = False  # a stream came to its own end
+    ran_dry: bool = False  # it did for at least one of its workers
+    error: Refusal | None = None
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    details: Json = field(default_factory=dict)
+    fingerprints: Fingerprints = field(default_factory=dict)
+    memory_growth: float = 0.0  # bytes for each item
+    is_unstable: bool = False  # the dataset comes out differently at each load
+    save_progress: Callable[[bool], None] = lambda now: None  # now, or only if it is time
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether less than the whole was asked for."""
+        return self.asked is not None and size_of(self.asked) != self.scope.info.length
+
+    def admit(self, fingerprints: Fingerprints) -> str | None:
+        """Take in those of another copy of the dataset, or give the key in which it differs."""
+        differing = first_difference(self.fingerprints, fingerprints)
+        if differing is None:
+            self.fingerprints |= fingerprints
+        return differing
+
+    def refusal_of(self, loaded: Loaded) -> Refused | None:
+        """Why a further worker's dataset is not the one that is being scanned, if it is not."""
+        first, other = self.scope.info, loaded.info
+        if first.length != other.length and first.source_digest == other.source_digest:
+            return Refused(
+                f"{first.name} has length {first.length} in one worker and {other.length} in "
+                "another",
+                "Make the file build the same dataset each time, or pass --workers 1.",
+            )
+        if first.source_digest != other.source_digest:
+            return Refused(f"{first.name} was edited during the scan", "Run the scan again.")
+        differing = self.admit(loaded.fingerprints)
+        return None if differing is None else another_copy(differing)
+
+    def outstanding(self) -> list[range]:
+        """The indices of a map-style dataset that have been asked for and not yet examined."""
+        return without(self.asked or [], self.tally.done)
+
+    def add_failure(self, failure: Failure, index: int | None = None) -> Group:
+        if index is not None:
+            self.tally.mark_done(IndexSet([index]))
+        return self.tally.groups.add(failure, index)
+
+    def stop(self, reason: str, index: int | None = None) -> None:
+        """Of several reasons, that of the lowest index is the one a single worker would meet."""
+        is_earlier = index is not None and self.stopped_at is not None and index < self.stopped_at
+        if self.stop_reason is None or is_earlier:
+            self.stop_reason, self.stopped_at = reason, index
+
+    def give_up(self, refused: Refused) -> None:
+        """The job cannot be finished, and what was found so far is kept."""
+        self.error = Refusal(refused.message, refused.hint, refused.traceback)
+        self.stop(refused.message)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def tick(self, monitor: Monitor) -> bool:
+        """Called often. Shows the progress, and says whether the scan may go on."""
+        self.save_progress(False)
+        if monitor.wants_progress():
+            monitor.show(self._progress())
+        return monitor.stop_signal is None
+
+    def _progress(self) -> Progress:
+        info, groups = self.scope.info, self.tally.groups
+        return Progress(
+            activity=f"Scanning {info.name}",
+            unit=info.unit,
+            done=self.tally.checked,
+            total=info.length if self.asked is None else size_of(self.asked),
+            failed=len(groups.failed_indices()),
+            findings=groups.findings(_LIVE_INDICES),
+        )
+
+
+#: Makes the state of a scan once its target has loaded.
+Planner = Callable[[Loaded], ScanState]
+
+
+def another_copy(differing: str) -> Refused:
+    """The refusal of a worker whose fingerprints differ in that key."""
+    if not differing.startswith(ORDER):
+        return Refused(f"{describe(differing)} during the scan", "Run the scan again.")
+    return Refused(
+        f"the dataset is not the same at each load: {describe(differing)} in another worker",
+        "Seed whatever shuffles or generates it, as in np.random.default_rng(0). Until then an "
+        "index names no sample, and a lost worker cannot be replaced.",
+    )
+
+
+def _comparable(value: Any) -> Any:
+    """As it would come back from JSON."""
+    if isinstance(value, dict):
+        return {str(key): _comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)

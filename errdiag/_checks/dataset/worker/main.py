@@ -1,0 +1,152 @@
+"""A worker's life: prepare the process, load the target, obey orders, leave."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import resource
+import sys
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from typing import Any, NoReturn
+
+from errdiag._checks.dataset.protocol import Loaded, Refused
+from errdiag._checks.dataset.worker.examiner import Examiner
+from errdiag._checks.dataset.worker.input_files import InputFiles
+from errdiag._checks.dataset.worker.map_loop import serve_map
+from errdiag._checks.dataset.worker.orders import orders_of
+from errdiag._checks.dataset.worker.session import ControllerGone, Session
+from errdiag._checks.dataset.worker.stream_loop import serve_stream
+from errdiag._checks.dataset.worker.target import load_checks, load_target
+from errdiag._checks.dataset.worker.training_guard import TrainingGuard
+from errdiag._checks.dataset.worker.withheld import ever_withheld, just_withheld
+from errdiag._core.redaction import redacted, remember, secrets_in
+from errdiag._diagnose.capture import failure_from_exception, format_traceback
+from errdiag._diagnose.stacks import is_our_file, is_user_file, remember_start_directory, user_roots
+from errdiag._probes import seeding
+from errdiag._probes.compile_clock import exclude_compilation
+from errdiag._processes.channel import DUMP_SIGNAL, IDLE, POSITION
+from errdiag.errors import ErrdiagError
+
+_exit = os._exit
+
+
+def main() -> NoReturn:
+    channel, pulse, dumps, *terminal = descriptors = [int(word) for word in sys.argv[1:]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _record_deaths(dumps)
+    _keep_bytecode_out_of_user_folders()
+    remember_start_directory()
+    with contextlib.suppress(ControllerGone):
+        session = Session(channel, pulse, terminal)
+        is_loaded = False
+        try:
+            serve = _load(session)
+            is_loaded = True
+            serve()
+        except ControllerGone:
+            raise
+        except BaseException as error:
+            session.pulse[POSITION] = IDLE
+            session.send(redacted(_refusal(error, session.job.target, is_loaded)))
+        session.receive()
+    atexit._run_exitfuncs()  # the user's clean-up runs; a framework's slow teardown need not
+    _exit(0)
+
+
+def _load(session: Session) -> Callable[[], None]:
+    job = session.job
+    remember(job.config.scan.args)
+    guard = TrainingGuard(job.target, job.started, functools.partial(_refuse_at_once, session))
+    files = InputFiles(with_data=job.digests_data)
+    seeding.seed_when_imported(job.config.scan.seed or 0)
+    exclude_compilation(session)
+    target = load_target(job)
+    examiner = Examiner(session, target, load_checks(job))
+    serve: Callable[[], None]
+    if target.info.style == "steps":
+        from errdiag._checks.dataset.worker.step_loop import StepLoop
+
+        serve = StepLoop(session, target, examiner).serve
+    elif target.info.style == "map":
+        serve = functools.partial(serve_map, session, target, examiner, files)
+    else:
+        serve = functools.partial(serve_stream, session, target, examiner)
+    guard.loaded()
+    just_withheld()  # forget what loading has asked for
+    if target.info.has_sample_indices:
+        examiner.tally.withheld.update(ever_withheld())
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory = peak if sys.platform == "darwin" else peak * 1024
+    fingerprints = files.new_modules() | files.data_files() | orders_of(target.dataset)
+    secrets = dict(secrets_in(os.environ))
+    session.send(Loaded(target.info, memory, user_roots(), target.step_at, fingerprints, secrets))
+    return serve
+
+
+def _refuse_at_once(session: Session, refused: Refused) -> NoReturn:
+    """None of the user's `finally` blocks or exit handlers runs."""
+    with contextlib.suppress(ControllerGone):
+        session.send(refused)
+    _exit(1)
+
+
+def _refusal(error: BaseException, target: str, is_loaded: bool) -> Refused:
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    is_ours = innermost is not None and is_our_file(innermost.tb_frame.f_code.co_filename)
+    if is_ours and isinstance(error, ErrdiagError):
+        return Refused(error.message, error.hint)
+    failure = failure_from_exception(error, 1)
+    where = f" at {failure.locations[0]}" if failure.locations else ""
+    traceback = format_traceback(error)
+    what = f"{failure.exception_type}: {failure.message}"
+    if is_loaded:
+        return Refused(
+            f"a worker failed between two items: {what}{where}",
+            "A signal handler of yours may have raised it. If not, please report it.",
+        )
+    if isinstance(error, SystemExit):
+        return Refused(
+            f"{target} called sys.exit({error.code!r}){where} while it was loading",
+            "Put code that parses arguments or exits under `if __name__ == '__main__':`.",
+            traceback,
+        )
+    if is_ours and not failure.locations and not isinstance(error, SyntaxError):
+        return Refused(f"errdiag cannot use {target}: {what}", "If the target is sound, report it.")
+    hint = "Fix the error in the traceback above; no sample was examined."
+    if isinstance(error, ModuleNotFoundError):
+        hint = f"Install that module for {sys.executable}, or install errdiag where it is."
+    return Refused(f"{target} does not load: {what}", hint, traceback)
+
+
+def _record_deaths(dumps: int) -> None:
+    """Have the Python stacks written out at a fatal signal, on request, and at `os._exit`."""
+    faulthandler.enable(dumps, all_threads=True)
+    faulthandler.register(DUMP_SIGNAL, dumps, all_threads=True)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    worker = os.getpid()
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if os.getpid() == worker:
+            faulthandler.dump_traceback(dumps, all_threads=True)
+        _exit(status)
+
+    os._exit = exit_with_stack
+
+
+def _keep_bytecode_out_of_user_folders() -> None:
+    """Libraries may still cache theirs: without that, each new worker would compile torch."""
+    write = SourceFileLoader.set_data
+
+    def set_data(self: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
+        if not is_user_file(path):
+            write(self, path, data, **options)
+
+    SourceFileLoader.set_data = set_data  # type: ignore[method-assign]

@@ -1,0 +1,137 @@
+"""Fetches the samples of a map-style dataset, as the controller deals out their indices."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from typing import Any
+
+from errdiag._checks.dataset.protocol import FetchOrder, Results
+from errdiag._checks.dataset.worker.debugger import debug_fetch
+from errdiag._checks.dataset.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._checks.dataset.worker.input_files import InputFiles
+from errdiag._checks.dataset.worker.orders import orders_of
+from errdiag._checks.dataset.worker.session import Session
+from errdiag._checks.dataset.worker.target import Target
+from errdiag._checks.dataset.worker.withheld import ever_withheld, just_withheld
+from errdiag._diagnose.capture import chain_of
+from errdiag._diagnose.classify import is_break_request
+from errdiag._probes.seeding import seed_item
+from errdiag._processes.channel import POSITION
+from errdiag._settings.error_handling import backoff_seconds
+
+_NOT_FETCHED = None
+#: Their errors derive from no OSError.
+_NETWORK_LIBRARIES = (
+    *("aiohttp", "http.client", "httpcore", "httpx", "urllib3", "grpc", "fsspec", "redis"),
+    *("azure.core", "botocore", "gcsfs", "google.api_core", "google.auth", "minio", "s3transfer"),
+)
+
+
+def serve_map(session: Session, target: Target, examiner: Examiner, files: InputFiles) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # as in a DataLoader's workers
+    examiner.collect_warnings()
+    for turn in itertools.count():
+        order: FetchOrder = session.receive()
+        time.sleep(order.delay)
+        if order.under_debugger:
+            debug_fetch(session, target.dataset, order.ranges[0].start)
+            results = examiner.results([], 0.0)
+        else:
+            results = _fetch(order, target.dataset, session, examiner)
+        results.finished, results.fingerprints = True, files.new_modules()
+        if turn == 0:  # a dataset may shuffle at its first fetch
+            orders = orders_of(target.dataset, target.info.length)
+            results.fingerprints |= {f"{key}, once in use,": d for key, d in orders.items()}
+        session.send(results)
+
+
+def _fetch(order: FetchOrder, dataset: Any, session: Session, examiner: Examiner) -> Results:
+    pulse, seed, clock = session.pulse, session.job.config.scan.seed, time.perf_counter
+    examine, skips = examiner.examine, bool(ever_withheld())
+    done: list[int] = []
+
+    def was_withheld(index: int) -> bool:
+        """What came in its place is another sample, which is judged under its own index."""
+        if is_withheld := bool(just_withheld()):
+            examiner.tally.withheld.add(index)
+        return is_withheld
+
+    session.restart_clock()
+    started = before = clock()
+    deadline = started + REPORT_SECONDS
+    for index in itertools.chain.from_iterable(order.ranges):
+        pulse[POSITION] = index
+        if seed is not None:
+            seed_item(seed, index)
+        sample, failed = _NOT_FETCHED, None
+        try:
+            sample = dataset[index]
+            if not (skips and was_withheld(index)):
+                examine(index, sample)
+        except BaseException as error:
+            failed = None if skips and was_withheld(index) else error
+        if failed is not None:  # outside the handler, or each retry would chain to this error
+            _retry(failed, sample, index, dataset, session, examiner)
+        done.append(index)
+        now = clock()
+        if now - before > examiner.slow_bar:
+            examiner.note_time(index, now - before)
+        before = now
+        if now > deadline or examiner.is_urgent:
+            break
+    return examiner.results(done, before - started)
+
+
+def _retry(
+    error: BaseException,
+    sample: Any,
+    index: int,
+    dataset: Any,
+    session: Session,
+    examiner: Examiner,
+) -> None:
+    job = session.job
+    for failures in range(1, 1 if is_break_request(error) else job.attempts):
+        if seconds := backoff_seconds(job.config.error_handling, failures):
+            with session.untimed():
+                time.sleep(seconds)
+        session.restart_clock()
+        if job.config.scan.seed is not None:
+            seed_item(job.config.scan.seed, index)
+        again = _NOT_FETCHED
+        try:
+            again = dataset[index]
+            examiner.examine(index, again)
+        except BaseException as next_error:
+            if _is_io_fault(error) or not _is_io_fault(next_error):  # keep the graver of the two
+                error, sample = next_error, again
+        else:
+            _add_unrepeated(error, sample, index, examiner)
+            return
+    examiner.add_exception(error, index, sample=sample)
+
+
+def _add_unrepeated(error: BaseException, sample: Any, index: int, examiner: Examiner) -> None:
+    """Storage and networks falter now and then. Any other passing error is one of the code's."""
+    if _is_io_fault(error):
+        examiner.add_exception(
+            error, index, failure=examiner.describe(error, "flaky"), sample=sample
+        )
+    else:
+        examiner.add_exception(error, index, sample=sample)
+        for group in examiner.touched[-1:]:
+            group.unconfirmed.add(index)
+
+
+def _is_io_fault(error: BaseException) -> bool:
+    return any(
+        isinstance(link, OSError | EOFError)
+        or any(
+            base.__name__ == "TimeoutError" or base.__module__.startswith(_NETWORK_LIBRARIES)
+            for base in type(link).__mro__
+        )
+        for link in chain_of(error)
+    )

@@ -1,0 +1,114 @@
+"""Examines a stream, or the batches of a DataLoader."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from errdiag._checks.dataset.lanes import Lane
+from errdiag._checks.dataset.protocol import Drawn, ReadOrder
+from errdiag._checks.dataset.selection import Selection
+from errdiag._checks.dataset.worker.examiner import REPORT_SECONDS, Examiner
+from errdiag._checks.dataset.worker.loader_crash import fatal_samples
+from errdiag._checks.dataset.worker.repeats import TRIAL_ITEMS, judge_repeats
+from errdiag._checks.dataset.worker.session import Session
+from errdiag._checks.dataset.worker.stream_reader import StreamReader
+from errdiag._checks.dataset.worker.target import Target
+from errdiag._core.failure import Failure
+from errdiag._core.ranges import IndexSet
+from errdiag._probes.torch_workers import SamplerSpy, become_worker, loader_worker_death
+from errdiag._values.classes import has_base
+from errdiag._values.contents import content_digest
+
+
+def serve_stream(session: Session, target: Target, examiner: Examiner) -> None:
+    order: ReadOrder = session.receive()
+    dataset, worker = target.dataset, None
+    if order.lanes:
+        worker = become_worker(dataset, order.lane, order.lanes, session.job.config.scan.seed or 0)
+    spy = None
+    if target.info.has_sample_indices:
+        spy = SamplerSpy(dataset, lambda index, samples: session.send(Drawn(index, samples)))
+    selection = Selection(order.selection)
+    contents = _Contents(order, target, selection.end)
+    reader = StreamReader(session, target, order.lane, order.lanes or 1)
+    examiner.tally.add_caveats(reader.caveats)
+    examiner.collect_warnings()
+
+    done: list[int] = []
+    index, start_seconds = -1, 0.0
+    started = before = time.perf_counter()
+    for index, item, error in reader.read(selection.end):
+        samples = spy.take() if spy else []
+        if index in selection:
+            examiner.touched.clear()
+            _examine(index, item, error, examiner)
+            if spy and error is not None and loader_worker_death(error):
+                samples = fatal_samples(dataset, samples + spy.take_all(), session)
+            if samples:
+                examiner.tally.samples_seen.update(IndexSet(samples))
+            for group in examiner.touched:
+                group.sample_indices.update(IndexSet(samples))
+            done.append(index)
+        contents.add(index, item)
+        now = time.perf_counter()
+        if index < TRIAL_ITEMS:
+            start_seconds += now - before
+        if now - before > examiner.slow_bar and done and done[-1] == index:
+            examiner.note_time(index, now - before)
+        if examiner.stop:
+            break
+        if examiner.is_urgent or now - started > REPORT_SECONDS:
+            results = examiner.results(done, now - started)
+            results.next_index = index + (order.lanes or 1)
+            session.send(results)
+            done = []
+            now = started = time.perf_counter()
+        before = now
+
+    if ending := reader.ending():
+        examiner.tally.groups.add(ending)
+    results = examiner.results(done, time.perf_counter() - started)
+    is_alone = (order.lanes or 1) == 1
+    if is_alone and not examiner.stop and has_base(dataset, "torch", "IterableDataset"):
+        results.next_index = index + 1
+        session.send(results)  # first, so that nothing is lost if the trial kills the process
+        results = examiner.results([], 0.0)
+        judge_repeats(
+            target,
+            results.tally,
+            count=index + 1,
+            exhausted=reader.exhausted,
+            start_seconds=start_seconds,
+        )
+    results.finished, results.exhausted, results.lanes = True, reader.exhausted, contents.lanes
+    for lane in contents.lanes if worker else ():
+        lane.may_be_split = worker is not None and worker.was_asked
+    session.send(results)
+
+
+def _examine(index: int, item: Any, error: BaseException | None, examiner: Examiner) -> None:
+    if error is None:
+        try:
+            examiner.examine(index, item)
+        except BaseException as raised:
+            examiner.add_exception(raised, index, sample=item)
+    elif death := loader_worker_death(error):
+        hint = "Scan the loader's dataset itself, as file.py:LOADER.dataset, to get past this."
+        examiner.add(Failure("crash", f"at or just after this batch, {death}", hint=hint), index)
+    else:
+        examiner.add_exception(error, index)
+
+
+class _Contents:
+    """Digests of what each lane yields, where there are several lanes to compare."""
+
+    def __init__(self, order: ReadOrder, target: Target, end: int | None) -> None:
+        width = order.lanes or target.info.length_slack + 1
+        own = 1 if order.lanes else width  # a DataLoader's lanes all pass through this process
+        self.lanes = [Lane() for _ in range(own)] if width > 1 else []
+        self._end = end and end - end % width  # so that every lane has the same number
+
+    def add(self, index: int, item: object) -> None:
+        if self.lanes and (self._end is None or index < self._end):
+            self.lanes[index % len(self.lanes)].add(content_digest(item))

@@ -1,0 +1,88 @@
+"""The errdiag command that takes a data or checkpoint fault further."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from errdiag._core.failure import Failure, Location
+from errdiag._diagnose.classify import diagnose
+from errdiag._diagnose.stacks import display_path, looks_like_library
+
+_LOADS_CHECKPOINT = re.compile(
+    r"torch/serialization\.py (?:_?load|_legacy_load)|/safetensors/\S+ load"
+    r"|distributed/checkpoint/state_dict_loader|/orbax/\S+ restore"
+    r"| load_checkpoint$| load_state_dict$"
+)
+_CHECKPOINT_PATH = re.compile(
+    r"""(?<![^\s'"(])[^\s'"(]{0,300}(?:\.(?:pt|pth|ckpt|safetensors|distcp)\b"""
+    r"""|(?:checkpoint|ckpt)[^\s'")/]{0,100}/[^\s'")]{1,200})"""
+)
+_SHARD = re.compile(r"/(?:[^/]+\.distcp|\.metadata|[^/]+-of-\d+\.\w+)$")
+_SCAN_ANY = "errdiag scan DATASET.py"
+_DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
+_LOADS_DATA = re.compile(r"torch/utils/data/|/grain/|/webdataset/|/datasets/")
+
+_OUTLIVED = "The job went on after this. Check whether it needed what this line was doing."
+_OUTSIDE_DATASETS = {
+    "FileNotFoundError": "Check the path, and that the file exists on every node.",
+    "KeyError": "The key is absent. Look for a renamed setting, column or label.",
+    "ZeroDivisionError": "Find why the divisor is zero.",
+    "TypeError": "Look for a wrong argument, or for a value that is None.",
+    "AttributeError": "Look for a value that is None, or for a name that a library has changed.",
+    "ValueError": "A value is not what this line expects. Find where that value came from.",
+}
+
+
+def next_command(failure: Failure, frames: Sequence[Location]) -> str | None:
+    """`frames` is the whole stack. Capitals stand for what the log does not tell."""
+    diagnosis = diagnose(failure.exception_type or "", failure.message)
+    if diagnosis.category in ("out_of_memory", "hardware", "network", "timer", "syntax"):
+        return None
+    if diagnosis.kind == "worker-killed":
+        return None
+    in_dataset = [
+        frame
+        for frame in frames
+        if frame.function in _DATASET_METHODS and not looks_like_library(frame.file)
+    ]
+    if in_dataset:
+        return f"errdiag scan {shlex.quote(display_path(in_dataset[0].file))}"
+    if diagnosis.kind == "checkpoint-damaged" or any(
+        _LOADS_CHECKPOINT.search(f"{frame.file} {frame.function}") for frame in frames
+    ):
+        path = _CHECKPOINT_PATH.search(failure.message[:400])
+        whole = path and _SHARD.sub("", path[0])
+        return f"errdiag check-ckpt {shlex.quote(whole) if whole else 'CHECKPOINT'}"
+    if failure.cause and diagnosis.category is None:
+        diagnosis = diagnose(failure.cause.exception_type, failure.cause.message)
+    is_bad_data = diagnosis.category == "data" and failure.exception_type != "ValueError"
+    if is_bad_data or any(_LOADS_DATA.search(frame.file) for frame in frames):
+        return _SCAN_ANY
+    return None
+
+
+def general_hint(failure: Failure, command: str | None, *, was_outlived: bool) -> str | None:
+    """A hint in place of the exception type's own, which takes the code to be reading a sample."""
+    is_in_dataset = (
+        command is not None
+        and command.startswith("errdiag scan ")
+        and (command != _SCAN_ANY or failure.exception_type not in _OUTSIDE_DATASETS)
+    )
+    if failure.rule != "exception" or failure.hint or is_in_dataset:
+        return None
+    diagnosis = diagnose(failure.exception_type or "", failure.message)
+    if diagnosis.kind and not diagnosis.kind.startswith("errno"):
+        return None  # the message is a known one
+    if was_outlived and diagnosis.category != "out_of_memory":
+        return _OUTLIVED
+    return _OUTSIDE_DATASETS.get(failure.exception_type or "")
+
+
+def as_advice(command: str) -> str:
+    if command.startswith("errdiag check-ckpt"):
+        return f"run `{command}` to see what is wrong with the checkpoint"
+    if command == _SCAN_ANY:
+        return f"if a sample is to blame, `{command}` lists every bad one"
+    return f"run `{command}` to list every bad sample"

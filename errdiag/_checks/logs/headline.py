@@ -1,0 +1,104 @@
+"""The sentence that leads the report: who failed first, of what, where, and what to do next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from errdiag._checks.logs.advice import as_advice
+from errdiag._checks.logs.judging.blame import Verdict
+from errdiag._checks.logs.judging.record import Record
+from errdiag._checks.logs.judging.silence import Roll
+from errdiag._checks.logs.lines import start_of
+from errdiag._core.ranges import IndexSet, format_ranges
+from errdiag._core.report import Finding
+from errdiag._core.text import counted, one_line
+
+_MESSAGE_CHARACTERS = 90
+_REFERS_BACK = re.compile(r"(?!if )\w+ (?:it|them)\b")
+_STOPS = {
+    "time-limit": "The job reached its time limit",
+    "preempted": "The job was preempted",
+    "node-failure": "A node of the job failed",
+    "cancelled": "The job was cancelled",
+    None: "The job was interrupted",
+}
+
+
+def headline(verdict: Verdict, findings: list[Finding]) -> str:
+    if root := verdict.root:
+        return f"{_what_happened(root, findings[0])}; {_next_step(root, findings[0])}."
+    if verdict.rivals:
+        return (
+            f"No root cause stands out: {counted(len(verdict.rivals), 'failure')} could each have "
+            "come first, and the logs have no times to order them by."
+        )
+    if any(finding.severity == "error" for finding in findings):
+        return f"No root cause stands out: {_why_none(verdict.roll)}."
+    if survived := sum(finding.count for finding in findings):
+        return f"No fatal failure was found; the job outlived {counted(survived, 'failure')}."
+    return "No failure was found."
+
+
+def unfinished_headline(finding: Finding) -> str:
+    return (
+        f"{finding.message.rstrip('.')}, with no sign why; ask the scheduler how the job ended, or "
+        "pass --running if it has not."
+    )
+
+
+def _what_happened(root: Record, finding: Finding) -> str:
+    detail = finding.message.partition("\nLast error:\n")[2]  # NCCL's first line says little
+    message = one_line((detail or finding.message).partition("\n")[0]).rstrip(".")
+    if len(message) > _MESSAGE_CHARACTERS:
+        message = start_of(message, _MESSAGE_CHARACTERS).rsplit(" ", 1)[0].rstrip(".,:") + " ..."
+    where = f" at {finding.locations[0]}" if finding.locations else ""
+    ranks = finding.ranks or []
+    who = _named(ranks).capitalize() if ranks else "The job"
+    if root.host and finding.category == "hardware":
+        who += f" on {root.host}"
+    if root.is_loss:
+        return message + (f" on {_named(ranks)}" if ranks else "")
+    if root.role == "stop":
+        return _STOPS.get(root.kind, message) + where
+    if finding.rule in ("crash", "hang") and not root.incident.has_traceback:
+        verb = ("were " if len(ranks) > 1 else "was ") if message.startswith("Killed") else ""
+        return f"{who} {verb}{_uncapitalised(message)}"
+    what = f" with {finding.exception_type}" if finding.exception_type else ""
+    when = " first" + ("," if what else "") if len(ranks) == 1 else ""
+    return f"{who} failed{when}{what}{where}" + (f" ({message})" if message else "")
+
+
+def _next_step(root: Record, finding: Finding) -> str:
+    """A hint ends with what to do."""
+    if command := root.incident.next_command:
+        return as_advice(command)
+    *earlier, last = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint.rstrip("."))
+    step = _uncapitalised(last.partition("; ")[0])
+    if earlier and _REFERS_BACK.match(step):
+        return f"{_uncapitalised(earlier[-1])}: {step}"
+    return step
+
+
+def _why_none(roll: Roll) -> str:
+    lead = "the ranks that failed only waited for another, or saw it vanish"
+    if absent := roll.silent - roll.present:
+        return f"{lead}, so add the output of {_named(absent)}"
+    if roll.victims and roll.silent:
+        return f"{lead}, and it may be any of {_named(roll.silent)}"
+    if len(roll.victims) > 1:
+        return f"{lead}; if every rank is in these logs, suspect the network"
+    return f"{lead}, so add the other ranks' output"
+
+
+def _named(ranks: Iterable[int]) -> str:
+    """`rank 2`, `ranks 0-3, 7`."""
+    indices = IndexSet(ranks)
+    runs = list(islice(indices.ranges(), 7))
+    more = ", ..." if len(runs) > 6 else ""
+    return f"rank{'s' if len(indices) > 1 else ''} {format_ranges(runs[:6], ', ')}{more}"
+
+
+def _uncapitalised(text: str) -> str:
+    return text[0].lower() + text[1:] if re.match(r"[A-Z](?:[a-z]+\b| )", text) else text

@@ -1,0 +1,38 @@
+"""The ranks that a barrier or a coordinator names as late, or as dead."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from errdiag._checks.logs.lines import Line
+
+Charge = Literal["late", "dead"]
+
+_MOST_RANKS = 1024
+_MONITORED_BARRIER = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
+# JAX's coordination service lists its tasks one to a line, under a heading.
+_HEADINGS: dict[str, Charge] = {"timed out task names:": "late", "sending heartbeats):": "dead"}
+_TASK = re.compile(r"(?:/job:\w+(?:/replica:\d+)?/task:)?(\d{1,6})\s*")
+
+
+class Accusations:
+    def __init__(self) -> None:
+        self.lines: dict[Charge, dict[int, int]] = {"late": {}, "dead": {}}  # by rank
+        self._listing: Charge | None = None
+
+    def read(self, line: Line) -> None:
+        text = line.text
+        if self._listing and (task := _TASK.fullmatch(text)):
+            self._add(self._listing, int(task[1]), line)
+            return
+        self._listing = None
+        if text.endswith(":"):
+            self._listing = next((c for end, c in _HEADINGS.items() if text.endswith(end)), None)
+        elif "monitoredBarrier" in text and (match := _MONITORED_BARRIER.search(text)):
+            for rank in re.findall(r"\d{1,6}", match[1]):
+                self._add("late", int(rank), line)
+
+    def _add(self, charge: Charge, rank: int, line: Line) -> None:
+        if len(self.lines[charge]) < _MOST_RANKS:
+            self.lines[charge][rank] = line.number

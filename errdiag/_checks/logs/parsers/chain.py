@@ -1,0 +1,95 @@
+"""A traceback as it is being read: the exceptions of one chain, each with its frames."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from errdiag._checks.logs.incident import Pulse
+from errdiag._checks.logs.lines import Line, Speaker
+from errdiag._core.failure import Location
+
+_MOST_FRAMES = 200
+_MOST_BLOCKS = 64
+#: Exceptions whose message is the traceback of another process or thread.
+_WRAPPER = re.compile(
+    r"ProcessRaisedException|RayTaskError|WorkerGroupError|CheckpointException"
+    r"|: Caught \w+ in |failed due to worker errors|Callback error"
+)
+_ZEROED_DIGITS = str.maketrans("123456789", "000000000")
+
+#: How a block follows the one before: as its consequence, inside its message, or in its group.
+Link = Literal["chained", "wrapped", "member"]
+
+
+@dataclass
+class Block:
+    """One exception. Its frames are outermost first; `name` is None until its last line."""
+
+    link: Link = "chained"
+    frames: list[Location] = field(default_factory=list)
+    name: str | None = None
+    message: list[str] = field(default_factory=list)
+    end: Line | None = None
+    ranks: list[int] = field(default_factory=list)  # that a wrapper names
+
+    @property
+    def class_name(self) -> str:
+        return (self.name or "").partition("(")[0].rpartition(".")[2]
+
+    @property
+    def is_wrapper(self) -> bool:
+        return bool(self.name and _WRAPPER.search(f"{self.name}: {''.join(self.message[:1])}"))
+
+    def add_frame(self, frame: Location) -> None:
+        if len(self.frames) >= _MOST_FRAMES:
+            del self.frames[_MOST_FRAMES // 2]
+        self.frames.append(frame)
+
+
+@dataclass
+class Chain:
+    start: Line
+    intro: Line | None  # the line before it
+    lead: str = ""  # what stood before its header, and may stand before each line
+    blocks: list[Block] = field(default_factory=lambda: [Block()])
+    has_header: bool = True
+    indent: int | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    last: Line | None = None
+    last_tick: int = 0
+    size: int = 0  # about the bytes that it holds
+    strays: int = 0  # lines of its speaker that were no part of it
+    after_blank: bool = False
+    wants_source: bool = False
+    in_group: bool = False
+    box_width: int = 0  # if rich drew it
+    room: int = 0  # what the last line of its message left of that width
+    box_text: str | None = None  # a frame's heading, which may be wrapped over several lines
+    is_interleaved: bool = False
+    retold_of: Speaker | None = None  # the rank under which torchrun's summary quotes it
+
+    @property
+    def block(self) -> Block:
+        return self.blocks[-1]
+
+    @property
+    def in_message(self) -> bool:
+        return self.block.name is not None
+
+    def add_block(self, link: Link) -> None:
+        if len(self.blocks) >= _MOST_BLOCKS:
+            del self.blocks[_MOST_BLOCKS // 2]
+        self.blocks.append(Block(link))
+        self.after_blank = self.wants_source = False
+
+    def own_text(self, text: str) -> str:
+        """`text` without the lead and the indentation that every line of this traceback has."""
+        if self.lead:
+            head = text[: len(self.lead)].translate(_ZEROED_DIGITS)
+            if head.rstrip() == self.lead.translate(_ZEROED_DIGITS).rstrip():
+                text = text[len(self.lead) :]
+        if self.indent and not text[: self.indent].strip():
+            text = text[self.indent :]
+        return text

@@ -1,0 +1,64 @@
+"""The incidents for an exit code or a signal, whoever reports it."""
+
+from __future__ import annotations
+
+from errdiag._checks.logs.incident import Gravity, Incident, quoted
+from errdiag._checks.logs.lines import Line, Speaker
+from errdiag._core.failure import Failure
+from errdiag._diagnose.classify.system_faults import SIGNALS, SIGNATURES
+
+#: strsignal's names, which shells, srun and faulthandler print.
+SIGNAL_NUMBERS = {
+    "hangup": 1,
+    "interrupt": 2,
+    "illegal instruction": 4,
+    "aborted": 6,
+    "bus error": 7,
+    "floating point exception": 8,
+    "floating-point exception": 8,
+    "killed": 9,
+    "segmentation fault": 11,
+    "terminated": 15,
+    **{name.lower(): number for number, (name, _) in SIGNALS.items()},
+}
+
+_UNEXPLAINED = (
+    "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
+    "error in another file."
+)
+
+
+def exit_incident(code: int, who: Speaker, line: Line) -> Incident:
+    """`code` is negative for a signal; a shell adds 128 to it instead."""
+    code = 128 - code if code - 128 in SIGNALS else code
+    if code < 0:
+        name, hint = SIGNALS.get(-code, (f"signal {-code}", "Find what sent the signal."))
+        failure = Failure("crash", f"Killed by {name}.", kind=name, hint=hint)
+    else:
+        failure = Failure(
+            "crash", f"Exited with code {code}.", kind=f"exit {code}", hint=_UNEXPLAINED
+        )
+    return Incident(
+        failure=failure,
+        role="exit",
+        gravity=Gravity.FATAL,
+        evidence=[quoted(line)],
+        who=who,
+        exit_code=code,
+    )
+
+
+def stop_incident(signal: int, line: Line) -> Incident:
+    """The job as a whole got a signal from outside."""
+    name, hint = SIGNALS.get(signal, (f"signal {signal}", None))
+    category = {2: "break_request", 10: "preempted", 12: "preempted"}.get(signal, "process")
+    failure = Failure(
+        "job-stopped", f"The job got {name}.", kind="signal", category=category, hint=hint
+    )
+    return Incident(failure=failure, role="stop", gravity=Gravity.FATAL, evidence=[quoted(line)])
+
+
+def memory_kill() -> Failure:
+    row = next(row for row in SIGNATURES if row.kind == "memory-kill")
+    message = "Killed for using too much memory."
+    return Failure("crash", message, kind=row.kind, category=row.category, hint=row.hint)

@@ -1,0 +1,157 @@
+"""Notices a loss that turns NaN or infinite, and whether it stays so."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from errdiag._checks.logs.incident import Gravity, Incident, quoted, with_named_rank
+from errdiag._checks.logs.lines import Line, Speaker
+from errdiag._core.failure import Failure
+
+CUES = ("cost", " nll")
+
+_MOST_LOSSES = 4096
+#: What may stand between a name and its value.
+_BETWEEN = (
+    r"""(?:[ \t"':=(\[|]|\\"|is |was |became |tensor|array|np\.float\d\d)"""
+    r"{1,24}"
+)
+# The Trainer of transformers leaves NaN out of its average, and so prints a loss of zero.
+_NON_FINITE = r"(?:[-+]?(?:nan|inf(?:inity)?)|0(?:\.0+)?'?, 'grad_norm': '?nan)(?![\w-])"
+_VALUE = re.compile(
+    rf"loss(?P<suffix>[\w/.]{{0,24}}){_BETWEEN}(?:(?P<bad>{_NON_FINITE})|[-+]?\.?\d)"
+)
+_QUALIFIER = re.compile(r"(?:(?:[a-z]{1,12} ){0,2}[\w/.-]{0,40})$")
+# A record to beat or a setting starts out infinite by design.
+_NO_MEASUREMENT = re.compile(
+    r"(?<![a-z])(?:best|min|max|lowest|prev|previous|initial|init|target|threshold|limit|scale"
+    r"|scaler|clip|cap|if|when|on|whether|no|finite|good)(?![a-z])"
+)
+_DETECTED = re.compile(
+    r"(?<!no )(?<![\w/])(?:nan|non-finite)(?:(?: or |/)inf)? "
+    r"(?:loss (?:detected|encountered|at step)|(?:detected|encountered|found) in (?:the )?loss)"
+)
+#: A remark on one step, as against a value that is printed at each.
+_REMARK = re.compile(r"(?i)skip|warn|detected|encountered|\bloss (?:is|was) ")
+#: These are often shown as infinite until they are first measured.
+_OCCASIONAL = re.compile(r"(?<![a-z])(?:val|valid|validation|eval|test|dev|last)(?![a-z])")
+_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12})")
+_ANY_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration|epoch|batch)\W{1,12}\d")
+_OTHER_NAME = re.compile(r"(?<!\w)(?<!time )(cost|nll)\b")
+_AS_A_LOSS = "__loss"  # added to such a name while the line is read
+_HINT = (
+    "If it always happens at the same step, the batch is to blame; if not, lower the learning rate "
+    "or clip the gradients. Resume from an earlier checkpoint, and run `errdiag scan` on the train "
+    "step to find the sample and the operation."
+)
+
+
+@dataclass
+class _Streak:
+    """The latest run of non-finite values of one loss, and how many earlier runs ended."""
+
+    first: Line
+    last: Line
+    value: str
+    recoveries: int = 0
+    is_over: bool = False
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._streaks: dict[tuple[str, Speaker], _Streak] = {}
+        self._open: Counter[str] = Counter()  # the streaks that are not over, by name
+
+    def read(self, line: Line, lowered: str) -> bool:
+        """Return whether a loss has just turned non-finite, or may have recovered."""
+        has_other_name = "loss" not in lowered and ("cost" in lowered or " nll" in lowered)
+        if has_other_name and _ANY_STEP.search(lowered):
+            lowered = _OTHER_NAME.sub(rf"\1{_AS_A_LOSS}", lowered)
+        may_be_bad = "nan" in lowered or "inf" in lowered.replace("info", "") or "finite" in lowered
+        if "loss" not in lowered or not (self._open or may_be_bad):
+            return False
+        was_open, may_recover = self._open.total(), False
+        speaker = with_named_rank(line.speaker, lowered)
+        if speaker.task is not None and not _STEP.search(lowered):
+            speaker = speaker._replace(task=None)  # the number before the colon may be the step
+        for match in _VALUE.finditer(lowered):
+            if not (match["bad"] or self._open) or not (name := _name_of(match)):
+                continue
+            if match["bad"]:
+                self._extend(name, speaker, line, match["bad"])
+            elif not lowered.startswith("wandb:"):  # its closing summary is no new step
+                may_recover |= name in self._open
+                self._recover(name, speaker)
+                self._recover(name, speaker.channel)
+        if may_be_bad and _DETECTED.search(lowered):
+            self._extend("loss", speaker, line, "nan")
+        return may_recover or self._open.total() > was_open
+
+    def incidents(self, beat_line: int) -> Iterator[Incident]:
+        """A FATAL one if a loss stayed non-finite, and a MILD one for each that recovered.
+
+        `beat_line` is that of the last step of training.
+        """
+        lasting = None
+        for (name, speaker), streak in self._streaks.items():
+            is_placeholder = "inf" in streak.value and _OCCASIONAL.search(name)
+            if is_placeholder and streak.is_over:
+                continue
+            last = streak.last
+            was_passed = last.number < beat_line and _REMARK.search(last.text)
+            if streak.is_over or is_placeholder or was_passed:
+                yield _incident(name, speaker, streak, Gravity.MILD)
+            elif lasting is None or lasting.line.number > streak.first.number:
+                lasting = _incident(name, speaker, streak, Gravity.FATAL)
+        if lasting:
+            yield lasting
+
+    def _extend(self, name: str, speaker: Speaker, line: Line, value: str) -> None:
+        streak, line = self._streaks.get((name, speaker)), quoted(line)
+        if streak and not streak.is_over:
+            streak.last = line
+        elif streak or len(self._streaks) < _MOST_LOSSES:
+            recoveries = streak.recoveries if streak else 0
+            self._streaks[name, speaker] = _Streak(line, line, value, recoveries)
+            self._open[name] += 1
+
+    def _recover(self, name: str, speaker: Speaker) -> None:
+        if (streak := self._streaks.get((name, speaker))) and not streak.is_over:
+            streak.is_over = True
+            streak.recoveries += 1
+            self._open -= Counter([name])
+
+
+def _name_of(match: re.Match[str]) -> str | None:
+    """`loss`, `val loss`, `train/loss_step`; None for what is no measured loss."""
+    before = _QUALIFIER.search(match.string[max(match.start() - 66, 0) : match.start()])
+    *words, stem = (before[0] if before else "").split(" ")
+    suffix = match["suffix"]
+    if suffix[:1].isalpha() or _NO_MEASUREMENT.search(f"{stem} {suffix}"):
+        return None
+    if not stem and words:
+        if _NO_MEASUREMENT.search(" ".join(words)):
+            return None
+        stem = f"{words[-1]} " if _OCCASIONAL.search(words[-1]) else ""
+    return f"{stem}loss{suffix}".replace(_AS_A_LOSS, "")
+
+
+def _incident(name: str, speaker: Speaker, streak: _Streak, gravity: Gravity) -> Incident:
+    value = "NaN" if "nan" in streak.value else "infinite"
+    step = _STEP.search(streak.first.text.lower())
+    message = f"The {name} turned {value}" + (f" at step {step[1]}" if step else "")
+    if gravity is Gravity.MILD:
+        message += ", and training went on."
+    else:
+        message += "." if streak.first == streak.last else " and stayed so."
+    return Incident(
+        failure=Failure("non-finite", message, category="compute", hint=_HINT, field=name),
+        gravity=gravity,
+        evidence=list(dict.fromkeys((streak.first, streak.last))),
+        who=speaker,
+        time=streak.first.time,
+        count=max(streak.recoveries, 1) if gravity is Gravity.MILD else 1,
+    )

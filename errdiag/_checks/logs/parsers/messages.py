@@ -1,0 +1,134 @@
+"""Failures that are one line of a log, with no Python traceback."""
+
+from __future__ import annotations
+
+import re
+
+from errdiag._checks.logs.incident import (
+    MESSAGE_CHARACTERS,
+    RUN_FAILED,
+    Gravity,
+    Incident,
+    is_despair,
+    is_hearsay,
+    is_shrug,
+    quoted,
+    with_named_rank,
+)
+from errdiag._checks.logs.lines import NOBODY, Line
+from errdiag._checks.logs.parsers import flushing
+from errdiag._checks.logs.parsers.tracebacks import looks_like_exception
+from errdiag._core.failure import Failure
+from errdiag._core.text import clip
+from errdiag._diagnose.classify import SIGNATURES
+from errdiag._diagnose.classify.signature import Signature, matcher
+
+_STANDALONE = [row for row in SIGNATURES if row.standalone]
+_find_standalone = matcher(_STANDALONE)
+
+PHRASES = tuple(needle for row in _STANDALONE for needle in row.needles if row.pattern)
+
+CUES = (
+    *(re.escape(needle) for row in _STANDALONE for needle in row.needles),
+    *(r"error\b(?!=)", "exception", "critical", "fatal", "f000", ": f ", "level=f", r"\.cpp:"),
+    *(r"what\(", "can't open", "no module", "command not found", "training .*(?:fail|crash|abort)"),
+)
+
+_RULES = {"lost-peer": "peer-failure", "timeout": "peer-failure", "stop": "job-stopped"}
+_DYING = re.compile(r"what\(\):|terminated with exception|terminating process because")
+_BAD_COMMAND = re.compile(
+    r"^\S+\.py: error: |^\S*python[\d.]*: (?:can't open|no module)"
+    r"|^error: unrecognized arguments|^\S+: line \d+: \S+: command not found"
+)
+_TRAINING_FAILED = re.compile(rf"\W{{0,8}}(?=training ){RUN_FAILED}(?:[:.!]|$| with| at| due)")
+_FIX_COMMAND = "Correct the command that starts the job."
+_PID = re.compile(
+    r"^\S+?:(\d{1,9}):\d+ \[\d+\]|\] \S+?:(\d{1,9}):\d+ \[|\bpid=(\d{1,9})|killed process (\d{1,9})"
+)
+#: What precedes the words of NCCL, the C++ runtime, torch's watchdog, glog, the kernel or a logger.
+_PREAMBLE = re.compile(
+    r".{0,400}(?:terminated with exception: |what\(\): +(?:\[enforce [^\]]*\] )?"
+    r"|NCCL WARN |slurmstepd\S*: error: )"
+    r"|(?:\[[IWEF]\d{0,4}|[IWEF]\d{4}) [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
+    r"|.{0,80}?(?=NVRM: )|[\[\d][^A-Za-z]{8,40}T?[^A-Za-z]{0,30}(?:ERROR|CRITICAL|FATAL)\W{1,8}"
+)
+_COLLECTIVE = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w{1,40})")
+
+
+def incident_in(line: Line, lowered: str) -> Incident | None:
+    if signature := _find_standalone(line.text):
+        return _known_fault(line, lowered, signature)
+    if ": " in lowered:
+        if _BAD_COMMAND.match(lowered):
+            failure = Failure(
+                "logged-error", _words(line.text), category="syntax", hint=_FIX_COMMAND
+            )
+            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+        if "terminated with exception" in lowered or lowered.lstrip().startswith("what():"):
+            failure = Failure("logged-error", _words(line.text), category="process")
+            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+        if (match := looks_like_exception(line.text)) and match[2] and _is_error(match[1]):
+            name = match[1].rpartition(".")[2]
+            failure = Failure("logged-error", clip(match[2], MESSAGE_CHARACTERS), name)
+            return _incident(line, lowered, failure, Gravity.REPORTED)
+    # torch's monitor ends a stuck rank with such a line too; that rank's silence says more.
+    may_be_fatal = (
+        "critical" in lowered or "fatal" in lowered or "f" in lowered[:2] or ": f " in lowered
+    )
+    is_fatal = may_be_fatal and line.level == "F" and "dump debug info" not in lowered
+    is_fatal |= "training " in lowered[:20] and bool(_TRAINING_FAILED.match(lowered))
+    if is_fatal or ("ERROR" in line.text and line.level == "E" and is_despair(lowered)):
+        failure = Failure("logged-error", _words(line.text))
+        return _incident(line, lowered, failure, Gravity.REPORTED)
+    return None
+
+
+def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | None:
+    needle = next(needle for needle in signature.needles if needle in lowered)
+    if is_hearsay(lowered.partition(needle)[0]):
+        return None
+    level = line.level
+    if signature.role == "stop" or _DYING.search(lowered) or level == "F":
+        gravity = Gravity.FATAL
+    elif level in ("I", "D"):
+        return None
+    elif level == "W" or (signature.role == "fault" and is_shrug(lowered)):
+        gravity = Gravity.MILD
+    else:
+        gravity = Gravity.FATAL if signature.kind == "memory-kill" else Gravity.REPORTED
+    raised = looks_like_exception(line.text)
+    failure = Failure(
+        _RULES.get(signature.role, "system-fault"),
+        _words(raised[2] or "" if raised else line.text),
+        raised[1].rpartition(".")[2] if raised else None,
+        kind=signature.kind,
+        category=signature.category,
+        hint=signature.hint,
+    )
+    incident = _incident(line, lowered, failure, gravity)
+    incident.role = signature.role
+    if collective := _COLLECTIVE.search(line.text):
+        incident.collective = f"{collective[2]} number {collective[1]}"
+    return incident
+
+
+def _incident(line: Line, lowered: str, failure: Failure, gravity: Gravity) -> Incident:
+    who = with_named_rank(line.speaker, lowered)
+    if "slurmstepd" in lowered:
+        who = NOBODY  # srun gives the line the label of the node's first task
+    elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
+        who = who._replace(pid=int(match[match.lastindex or 0]))
+    incident = Incident(
+        failure=failure, gravity=gravity, evidence=[quoted(line)], who=who, time=line.time
+    )
+    flushing.weigh_message(incident, _words(line.text), line.level)
+    return incident
+
+
+def _is_error(name: str) -> bool:
+    return name.endswith(("Error", "Exception")) and name not in ("Error", "Exception")
+
+
+def _words(text: str) -> str:
+    preamble = _PREAMBLE.match(text)
+    return clip(text[preamble.end() if preamble else 0 :].strip() or text, MESSAGE_CHARACTERS)

@@ -1,0 +1,107 @@
+"""Keeps a log's incidents in bounded memory, however many it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from errdiag._checks.logs.fate import LIVED, Fate
+from errdiag._checks.logs.incident import Gravity, Incident
+from errdiag._diagnose.grouping import group_key
+
+_MOST_GROUPS = 200
+
+_Item = TypeVar("_Item")
+#: An incident's group, and who told it in what way.
+_Key = tuple[Hashable, Hashable]
+
+
+class Store:
+    """Holds one incident for each group and process, and only counts those that were outlived."""
+
+    def __init__(self, capacity: int, fate_of: Callable[[Incident], Fate]) -> None:
+        self.forgotten = 0
+        self._capacity = capacity
+        self._most_groups = min(capacity, _MOST_GROUPS)
+        self._fate_of = fate_of
+        self._recent: dict[_Key, Incident] = {}
+        self._recent_groups: set[Hashable] = set()
+        self._outlived: dict[tuple[_Key, Fate], Incident] = {}
+        self._outlived_groups: set[Hashable] = set()
+
+    def add(self, incident: Incident) -> None:
+        key = _key(incident)
+        if key in self._recent:
+            self._retire(key)
+        self._recent[key] = _repeated(self._recent.get(key), incident)
+        self._recent_groups.add(key[0])
+        if len(self._recent) > self._capacity or len(self._recent_groups) > self._most_groups:
+            self._make_room()
+
+    def all_with(self, unfinished: Iterable[Incident]) -> Iterator[tuple[Incident, Fate]]:
+        """What the store would hold with `unfinished` added. It stays as it is."""
+        trial = Store(self._capacity, self._fate_of)
+        trial._recent, trial._recent_groups = dict(self._recent), set(self._recent_groups)
+        for incident in unfinished:
+            trial.add(incident)
+        for (_, fate), incident in (*self._outlived.items(), *trial._outlived.items()):
+            yield incident, fate
+        for incident in trial._recent.values():
+            yield incident, self._fate_of(incident)
+
+    def _retire(self, key: _Key) -> None:
+        if (fate := self._fate_of(self._recent[key])) not in LIVED:
+            return
+        incident, groups = self._recent.pop(key), self._outlived_groups
+        has_room = key[0] in groups or len(groups) < self._most_groups
+        if known := self._outlived.get((key, fate)):
+            known.count += incident.count
+        elif has_room and len(self._outlived) < self._capacity // 4:
+            self._outlived[key, fate] = incident
+            groups.add(key[0])
+        else:
+            self.forgotten += incident.count
+
+    def _make_room(self) -> None:
+        for key in list(self._recent):
+            self._retire(key)
+        gravities = {key: incident.gravity for key, incident in self._recent.items()}
+        groups: dict[Hashable, Gravity] = {}
+        for (group, _), gravity in gravities.items():
+            groups[group] = max(gravity, groups.get(group, gravity))
+        spare_groups = set(_spare(groups, self._most_groups))
+        spare = {key for key in self._recent if key[0] in spare_groups}
+        spare.update(_spare(gravities, self._capacity))
+        self.forgotten += sum(self._recent.pop(key).count for key in spare)
+        self._recent_groups = {group for group, _ in self._recent}
+
+
+def _spare(gravities: dict[_Item, Gravity], limit: int) -> list[_Item]:
+    """What to drop to get well below `limit`: the mildest, and of equals those in the middle.
+
+    The first and the last say most of a job's death.
+    """
+    items, first, last = list(gravities), limit // 4, -(limit // 2)
+    middle = items[first:last]
+    return sorted(middle + items[:first] + items[last:], key=gravities.__getitem__)[: len(middle)]
+
+
+def _key(incident: Incident) -> _Key:
+    return group_key(incident.failure), (incident.who, incident.role, incident.retold)
+
+
+def _repeated(earlier: Incident | None, later: Incident) -> Incident:
+    """One incident for both. A fault is often told several times, but raised each time anew."""
+    if earlier is None:
+        return later
+    if not later.has_traceback:
+        return dataclasses.replace(earlier, gravity=max(earlier.gravity, later.gravity))
+    is_raised_again = (
+        earlier.gravity < later.gravity and earlier.failure.message == later.failure.message
+    )
+    return dataclasses.replace(
+        later,
+        count=earlier.count + later.count - is_raised_again,
+        gravity=max(earlier.gravity, later.gravity),
+    )

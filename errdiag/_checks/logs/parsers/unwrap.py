@@ -1,0 +1,247 @@
+"""From a chain of exceptions, through its wrappers, to the failure inside."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+from errdiag._checks.logs.advice import next_command
+from errdiag._checks.logs.incident import (
+    MESSAGE_CHARACTERS,
+    Gravity,
+    Incident,
+    is_despair,
+    is_shrug,
+    quoted,
+    user_locations,
+    with_named_rank,
+)
+from errdiag._checks.logs.lines import Line, Speaker
+from errdiag._checks.logs.parsers import flushing
+from errdiag._checks.logs.parsers.chain import Block, Chain
+from errdiag._checks.logs.parsers.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
+from errdiag._checks.logs.parsers.interleaving import ends_in_collective
+from errdiag._core.failure import Cause, Failure, Location
+from errdiag._core.text import clip
+from errdiag._diagnose.classify import find_signature
+from errdiag._diagnose.classify.signature import Role
+from errdiag._diagnose.grouping import group_key
+
+#: They only say that something else failed.
+_MESSENGERS = ("TrainingFailedError", "ControllerError", "ChildFailedError", "RayTaskError")
+#: They stand in a chain for a stack, or for nothing.
+_STACK_CARRIERS = ("JaxStackTraceBeforeTransformation", "UnfilteredStackTrace", "_RemoteTraceback")
+_CONTROL_FLOW = ("StopIteration", "Empty", "SimplifiedTraceback")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main")
+_SPAWNED_EXIT = re.compile(
+    r"process (\d{1,6}) terminated with (?:signal (\w+)|exit code (\d{1,3}))"
+)
+_CHILD_EXIT = re.compile(r"died with <Signals\.\w+: (\d{1,2})>|non-zero exit status (\d{1,3})")
+_RAY_PROCESS = re.compile(r"\bpid(?:=|: )(\d{1,9})(?:.{0,200}?\bip(?:=|: )([\w.:]{1,45}))?")
+_BROKEN_SOCKET = re.compile(r"Connection (?:reset|closed)|Broken pipe")
+_DEAD_WORKER = "DataLoader worker (pid"
+_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|^future: <")
+#: Python prints what these raise, and goes on.
+_CLEANERS = ("_run_finalizers", "_exitfunc", "__del__")
+_TELEMETRY = re.compile(r"/(?:wandb|mlflow|neptune|comet_ml|clearml|sentry_sdk|tqdm)/")
+#: Before torch put `[rank3]:` on each line, only the message of a victim named it.
+_OWN_RANK = re.compile(
+    r"NCCL communicator was aborted on rank (\d{1,6})|\[(?:Rank )?(\d{1,6})\] (?:Watchdog|is sett)"
+)
+_LAST_WORDS = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
+_INTERLEAVED = "Several processes printed tracebacks at once with no prefix, so lines may be mixed."
+
+
+def incidents_of(chain: Chain, depth: int) -> Iterator[Incident]:
+    """One incident, or one for each member of an exception group."""
+    if not chain.blocks[0].frames and chain.blocks[0].name is None and chain.strays:
+        return  # a mention of the header
+    if chain.blocks[0].name is None and (chain.start.replayed or not chain.has_header):
+        return  # a stack that was printed for its own sake
+    outer, *members = _split_members(chain.blocks)
+    members = [m for m in members if not m[-1].class_name.endswith("ExceptionGroup")]
+    if members and outer[-1].link == "wrapped":
+        members.insert(0, outer)
+    outer_frames = outer[-1].frames if outer[-1].class_name.endswith("ExceptionGroup") else []
+    distinct: dict[Hashable, Incident] = {}
+    for blocks in members or [outer]:
+        for incident in _resolve(blocks, outer_frames if members else [], chain, depth):
+            first = distinct.setdefault((group_key(incident.failure), incident.who), incident)
+            first.count += first is not incident
+    for incident in distinct.values():
+        if incident.gravity is not Gravity.FATAL:
+            _weigh(incident, chain, outer)
+        incident.pulse = chain.pulse
+        yield incident
+
+
+def _split_members(blocks: list[Block]) -> list[list[Block]]:
+    parts: list[list[Block]] = []
+    for block in blocks:
+        if block.link == "member" or not parts:
+            parts.append([])
+        parts[-1].append(block)
+    return parts
+
+
+def _resolve(
+    blocks: list[Block], frames: Sequence[Location], chain: Chain, depth: int
+) -> Iterator[Incident]:
+    speaker, last = chain.start.speaker, blocks[-1]
+    if last.class_name == "ChildFailedError":
+        return  # the summary that follows says it all
+    if told := _told_by_launcher(last, speaker):
+        yield told
+        return
+    real, processes = _without_wrappers(blocks, frames, speaker)
+    main, origin = real[-1], real[0]
+    role = _role_of(main)
+    if origin is not main and role != "stop" and _role_of(origin) in ("lost-peer", "timeout"):
+        role = _role_of(origin)
+    elif origin is not main and role in ("lost-peer", "timeout") and origin.end:
+        main, role = origin, _role_of(origin)  # cleaning up after it failed too
+    failure = _failure(main, origin, depth)
+    if speaker.rank is None and (own := _OWN_RANK.match(failure.message)):
+        speaker = speaker._replace(rank=int(own[1] or own[2]))
+    for who in processes or [speaker]:
+        yield Incident(
+            failure=failure,
+            role=role,
+            gravity=Gravity.REPORTED,
+            evidence=[main.end or quoted(chain.last or chain.start)],
+            who=who,
+            has_traceback=True,
+            retold=bool(processes),
+            next_command=next_command(failure, [*main.frames, *origin.frames]),
+            doubts=[_INTERLEAVED] if chain.is_interleaved else [],
+        )
+
+
+def _told_by_launcher(block: Block, speaker: Speaker) -> Incident | None:
+    message, line = "".join(block.message[:1]), block.end
+    if line is None:
+        return None
+    if block.class_name == "SignalException" and (match := re.search(r"signal: (\d\d?)", message)):
+        return stop_incident(int(match[1]), line)
+    if block.class_name == "ProcessExitedException" and (match := _SPAWNED_EXIT.search(message)):
+        code = int(match[3]) if match[3] else -SIGNAL_NUMBERS.get(match[2].lower(), 9)
+        incident = exit_incident(code, speaker._replace(local_rank=int(match[1])), line)
+        incident.first_seen = True
+        return incident
+    is_launcher = any("/accelerate/commands/" in frame.file for frame in block.frames)
+    if is_launcher and (match := _CHILD_EXIT.search(message)):
+        return exit_incident(-int(match[1]) if match[1] else int(match[2]), speaker, line)
+    return None
+
+
+def _without_wrappers(
+    blocks: list[Block], frames: Sequence[Location], speaker: Speaker
+) -> tuple[list[Block], list[Speaker]]:
+    """The real exceptions, oldest first, and the processes that a wrapper says raised them."""
+    real: list[Block] = []
+    processes: list[Speaker] = []
+    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
+        if block.ranks and block.class_name == "ProcessRaisedException":
+            processes = [speaker._replace(local_rank=block.ranks[0])]
+        elif block.ranks:
+            processes = [speaker._replace(rank=rank) for rank in block.ranks]
+        elif (block.name or "").startswith("ray.") and (
+            ray := _RAY_PROCESS.search(" ".join(block.message))
+        ):
+            processes = [Speaker(pid=int(ray[1]), host=ray[2])]
+        is_wrapper = following is not None and following.link == "wrapped"
+        if is_wrapper and following and following.name is not None:
+            frames = [*frames, *block.frames]
+            continue
+        if real and (block.name is None or block.class_name in _MESSENGERS):
+            continue
+        block = dataclasses.replace(block, frames=[*frames, *block.frames])
+        if real and _is_raised_again(real[-1], block):
+            block.frames = [*block.frames, *real.pop().frames]
+        elif real and all(_DEAD_WORKER in "".join(b.message[:1]) for b in (real[-1], block)):
+            block.message = real.pop().message  # only the first names the signal
+        real.append(block)
+    return [b for b in real[:-1] if b.class_name not in _CONTROL_FLOW] + real[-1:], processes
+
+
+def _is_raised_again(first: Block, second: Block) -> bool:
+    """As a pool raises its worker's exception in the parent."""
+    same = first.class_name == second.class_name and first.message[:1] == second.message[:1]
+    return same or first.class_name in _STACK_CARRIERS
+
+
+def _role_of(block: Block) -> Role:
+    if block.class_name == "KeyboardInterrupt":
+        return "stop"
+    if signature := find_signature(f"{block.name}: " + "\n".join(block.message)):
+        return signature.role
+    is_in_c10d = bool(block.frames) and "torch/distributed/" in block.frames[-1].file
+    if is_in_c10d and _BROKEN_SOCKET.search("".join(block.message[:1])):
+        return "lost-peer"
+    if block.name is None:
+        return "lost-peer" if ends_in_collective(block.frames) else "symptom"
+    return "symptom" if block.class_name in (*_MESSENGERS, "WorkerGroupError") else "fault"
+
+
+def _failure(main: Block, origin: Block, depth: int) -> Failure:
+    locations = user_locations(reversed(main.frames), depth)
+    if main.name is None:
+        return Failure(
+            "exception",
+            "The traceback is cut off before it names the exception.",
+            locations=locations,
+            hint="The process was killed as it wrote, or the log is cut short. Get the whole log.",
+        )
+    cause = None
+    if origin is not main and origin.name:
+        where = next(iter(user_locations(reversed(origin.frames), 1)), None)
+        cause = Cause(origin.class_name, _message(origin, MESSAGE_CHARACTERS // 2), where)
+    message = _message(main, MESSAGE_CHARACTERS)
+    failure = Failure("exception", message, main.class_name, locations=locations, cause=cause)
+    if main.class_name == "KeyboardInterrupt":
+        hint = "The job was interrupted, as by Ctrl-C. If it was stuck, this line shows where."
+        return dataclasses.replace(failure, category="break_request", hint=hint)
+    return failure
+
+
+def _message(block: Block, limit: int) -> str:
+    return clip("\n".join(block.message).strip(), limit)
+
+
+def _is_background_noise(blocks: list[Block]) -> bool:
+    """A finalizer's exception, or that of a thread that only reports metrics."""
+    frames = blocks[-1].frames
+    if frames and frames[0].function == "_bootstrap_inner":
+        return any(_TELEMETRY.search(frame.file) for frame in frames[1:3])
+    return bool(frames) and frames[0].function in _CLEANERS
+
+
+def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
+    """A traceback starts at the frame that caught it: at the script's top, most likely none did."""
+    intro = Line(0, chain.lead) if chain.lead.strip() else chain.intro
+    if intro is chain.intro and intro and chain.start.number - intro.number > 50:
+        intro = None
+    level, words = (intro.level, intro.text) if intro else (None, "")
+    tops = [
+        block.frames[0].function for block in blocks if block.frames and block.link != "wrapped"
+    ]
+    is_hooked = chain.start.speaker.rank is not None  # torch's excepthook adds the rank
+    incident.logged = level in ("W", "E", "F")
+    is_uncaught = any(top in _ENTRY_POINTS for top in tops)
+    is_uncaught |= (is_hooked or not chain.has_header) and not incident.logged
+    # Python flushes standard output before a traceback, except under -m or Hydra.
+    incident.flushes_late = "_run_module_as_main" in tops or "Error executing job" in words
+    if intro and incident.logged:
+        incident.time = intro.time
+        incident.who = incident.who if incident.retold else with_named_rank(incident.who, words)
+    incident.time = incident.line.time if incident.line.stamp else incident.time
+    if (_IGNORED.search(words) and "<module>" not in tops) or _is_background_noise(blocks):
+        incident.gravity = Gravity.IGNORED
+    elif level == "W" and chain.lead.strip() and incident.line.level == "W":
+        incident.gravity = Gravity.MILD  # a logger put its prefix on every line
+    elif is_uncaught or level == "F" or _LAST_WORDS.search(words):
+        incident.gravity = Gravity.UNCAUGHT
+    elif (level == "W" and not is_despair(words)) or is_shrug(words):
+        incident.gravity = Gravity.MILD
+    flushing.weigh_traceback(incident, blocks[-1].frames, words, level)

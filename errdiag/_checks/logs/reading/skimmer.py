@@ -1,0 +1,138 @@
+"""Passes over the lines of a log that only repeat others, which in a large log are nearly all.
+
+A line's wording is its text without the numbers. Every line is parsed until its wording has come
+many times in a row to no effect. Of the further repeats only the last few are, just before the next
+line that is none. So the parsers see each run of repeats begin and end, however long it is.
+
+Free text never repeats, so there the lines with none of the parsers' cues count as one wording,
+and the wording of a step ends with its last number that matters.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from errdiag._checks.logs.parsers.log import Log
+
+if TYPE_CHECKING:
+    from errdiag._checks.logs.reading.sieve import Sieve
+
+FIRST_REPEATS = 64
+LAST_REPEATS = 12
+SMALL_LOG = 1 << 19  # bytes, for which NumPy is not worth its import
+
+#: Numbers, hexadecimal too, what pads them, what bars are drawn with, and all that is not ASCII.
+_NOT_WORDING = b"0123456789abcdef .,+-=>#" + bytes(range(128, 256))
+_MOST_WORDINGS = 1 << 12
+_MOST_WORDINGS_IN_A_BLOCK = 128  # with more, it is free text
+_FREE_TEXT = -1  # no hash has this value
+_MOST_HELD_BYTES = 1 << 24
+_LONG_LINE = 1 << 12  # in a longer one, each redraw of a progress bar counts as a line
+_LONGEST_LINE = 1 << 20  # a longer one is parsed in pieces
+_OVERLAP = 1 << 12  # of those pieces, so that no message is lost at a cut
+
+
+class Skimmer:
+    def __init__(self, log: Log) -> None:
+        self.lines = 0  # the newlines so far
+        self.has_text = False
+        self._log = log
+        self._size = 0
+        self._rest = b""  # of a line that has not ended
+        self._is_mid_line = False
+        self._repeats: dict[int, int] = {}  # by wording, since the last line that had an effect
+        self._held: dict[int, deque[tuple[int, int, bytes]]] = {}  # order, line number and text
+        self._order = 0
+        self._sieve: Sieve | None = None  # while blocks are all repeats
+        self._sifted: tuple[int, bytes] | None = None  # the last such block, after so many lines
+
+    def add(self, data: bytes) -> None:
+        self.has_text = self.has_text or bool(data.translate(None, b"\0\xef\xbb\xbf").strip())
+        self._size += len(data)
+        self._is_mid_line = not data.endswith(b"\n")
+        if end := data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1:
+            block, self._rest = b"".join((self._rest, memoryview(data)[:end])), data[end:]
+            self._read_block(block)
+        elif len(rest := self._rest + data) > _LONGEST_LINE:
+            self._rest = rest[-_OVERLAP:]
+            self._read_block(rest)
+        else:
+            self._rest = rest
+
+    def catch_up(self, *, final: bool) -> None:
+        """Parse what was held back. Unless `final`, half a line waits for its rest."""
+        self._split_sifted()
+        if final:
+            if self._rest:
+                self._split(self.lines, self._rest)
+            self.lines += self._is_mid_line
+            self._rest, self._is_mid_line = b"", False
+        self._parse_held()
+        self._repeats, self._sieve = {}, None
+        if final:
+            self._log.finish()
+
+    def _read_block(self, block: bytes) -> None:
+        lines = self.lines
+        if self._sieve and self._sieve.knows(block):
+            self._sifted = lines, block
+            self.lines += self._sieve.count_lines(block)
+            return
+        self._split_sifted()
+        self.lines += block.count(b"\n")
+        if (wordings := self._split(lines, block)) and self._size > SMALL_LOG:
+            from errdiag._checks.logs.reading.sieve import Sieve
+
+            self._sieve = self._sieve or Sieve()
+            self._sieve.learn(block, wordings, (self._held[w][-1][2] for w in wordings))
+        if sum(len(held[-1][2]) * len(held) for held in self._held.values()) > _MOST_HELD_BYTES:
+            self._parse_held()
+
+    def _split_sifted(self) -> None:
+        if sifted := self._sifted:
+            self._sifted = None
+            self._split(*sifted)
+
+    def _split(self, lines_before: int, block: bytes) -> set[int] | None:
+        """Parse or hold each line of `block`. If all were held, return their wordings."""
+        lines = [
+            (number, text)
+            for number, line in enumerate(block.removesuffix(b"\n").split(b"\n"), lines_before + 1)
+            for text in (line.rstrip(b"\r").split(b"\r") if len(line) > _LONG_LINE else (line,))
+        ]
+        wordings = [hash(text.translate(None, _NOT_WORDING)) for _, text in lines]
+        distinct = set(wordings)
+        is_free_text = len(distinct) > _MOST_WORDINGS_IN_A_BLOCK and self._size > SMALL_LOG
+        if is_free_text:
+            from errdiag._checks.logs.reading.cues import lines_with_cues
+
+            cued = lines_with_cues([text for _, text in lines])
+        order = self._order
+        for index, ((number, text), wording) in enumerate(zip(lines, wordings, strict=True)):
+            if is_free_text and not self._log.columns.in_table:
+                if index not in cued:
+                    wording = _FREE_TEXT
+                elif b"nan" not in text:
+                    wording = hash(text[: cued[index]].translate(None, _NOT_WORDING))
+            repeats = self._repeats.get(wording, 0)
+            if repeats < FIRST_REPEATS or self._log.wants_more:
+                self._parse_held()
+                self._repeats[wording] = repeats + 1 + len(text) // _LONG_LINE
+                self._parse(number, text)
+                continue
+            if wording not in self._held:
+                self._held[wording] = deque(maxlen=2 if wording == _FREE_TEXT else LAST_REPEATS)
+            self._order += 1
+            self._held[wording].append((self._order, number, text))
+        return distinct if self._order - order == len(lines) and not is_free_text else None
+
+    def _parse_held(self) -> None:
+        if held := self._held:
+            self._held = {}
+            for _, number, text in sorted(line for lines in held.values() for line in lines):
+                self._parse(number, text)
+
+    def _parse(self, number: int, text: bytes) -> None:
+        if self._log.read_line(number, text) or len(self._repeats) > _MOST_WORDINGS:
+            self._repeats, self._sieve = {}, None

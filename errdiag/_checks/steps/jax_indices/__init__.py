@@ -1,0 +1,1 @@
+"""Finds the indices out of range that JAX clamps or drops in silence."""

@@ -1,0 +1,137 @@
+"""Watches the compiled calls of healthy JAX steps, for bad indices and for recompilation."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from errdiag._checks.steps.jax_indices.probe import Extremes, Probe
+from errdiag._checks.steps.jax_indices.self_check import cannot_check, what_cannot_be_checked
+from errdiag._checks.steps.recompiles import Recompiles
+from errdiag._core.failure import Location
+from errdiag._core.text import one_line
+from errdiag._diagnose.stacks import is_user_file
+from errdiag._nan.for_jax import hooks
+from errdiag._nan.sites import Site, current_frames
+from errdiag._values.step_arrays import kind_of
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """An index was out of range. It may yet be masked."""
+
+    site: Site
+    below: int
+    above: int
+
+
+class JaxWatch:
+    def __init__(self, recompiles: Recompiles, caveats: dict[str, str]) -> None:
+        self._recompiles, self._caveats = recompiles, caveats
+        self._probes: weakref.WeakKeyDictionary[Any, Probe] = weakref.WeakKeyDictionary()
+        self._is_watched: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._pending: list[tuple[Probe, Extremes, list[Location]]] = []
+        self._thread: int | None = None  # the step's, while it runs
+        self._probing: int | None = None  # the same, while the calls are our own
+        self._is_checked = False
+        self._observer = hooks.CallObserver(self._before, self._compiled, self._unseen)
+        hooks.prepare()
+        hooks.observe_compiled_calls(self._observer)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._pending = []
+        self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._thread = None
+
+    def suspicions(self) -> list[Suspicion]:
+        """Those of the last step."""
+        try:
+            self._check_the_hooks()
+            return [
+                Suspicion(Site.of([*probe.places[at].frames(), *frames]), -int(below), int(above))
+                for probe, extremes, frames in self._pending
+                for at, (below, above) in jax.device_get(extremes).items()
+                if below or above
+            ]
+        except Exception as error:
+            self._caveats["indices"] = cannot_check("Indices out of range", error)
+            return []
+
+    def _check_the_hooks(self) -> None:
+        """Not before JAX has run: the user's code may yet configure it, or never use it."""
+        if not self._is_checked and hooks.has_run():
+            self._is_checked = True
+            self._caveats.update({line: line for line in what_cannot_be_checked()})
+            hooks.observe_compiled_calls(self._observer)
+
+    def _before(self, call: hooks.CompiledCall) -> bool:
+        if self._probing == threading.get_ident():
+            return False
+        try:
+            if call.jaxpr not in self._is_watched:
+                self._is_watched[call.jaxpr] = Probe.is_needed(call.jaxpr)
+            if self._is_watched[call.jaxpr] and self._thread == threading.get_ident():
+                self._probing = self._thread
+                self._probe(call)
+            return self._is_watched[call.jaxpr]
+        except Exception as error:
+            with contextlib.suppress(TypeError):  # the error may be that it cannot be a key
+                self._is_watched[call.jaxpr] = False
+            reason = f"{type(error).__name__}: {one_line(str(error)):.100}"
+            self._caveats[call.name] = f"Indices out of range in {call.name} ({reason})."
+            return False
+        finally:
+            if self._probing == threading.get_ident():
+                self._probing = None
+
+    def _unseen(self, what: str) -> None:
+        if self._thread == threading.get_ident():
+            self._caveats[what] = f"Indices out of range in {what}."
+
+    def _probe(self, call: hooks.CompiledCall) -> None:
+        if any(kind_of(operand) == "jax" and operand.is_deleted() for operand in call.operands):
+            return  # the call is about to fail, in JAX's own words
+        if call.jaxpr not in self._probes:
+            self._probes[call.jaxpr] = Probe(call.jaxpr, call.operands)
+        probe, frames = self._probes[call.jaxpr], current_frames()
+        extremes = probe(call.operands)
+        self._pending.append((probe, extremes, frames))
+        while probe.unchecked:
+            if where := Site.of([*probe.unchecked.pop().frames(), *frames]).text:
+                self._caveats[where] = f"The indices that the model itself computes at {where}."
+        while probe.opaque:
+            where = Site.of([*probe.opaque.pop().frames(), *frames]).text
+            self._unseen("an exported function" + (f", called at {where}" if where else ""))
+        if not probe.operands_used and not any(pair.any() for pair in extremes.values()):
+            self._is_watched[call.jaxpr] = False
+
+    def _compiled(self, call: hooks.CompiledCall) -> None:
+        if self._thread != threading.get_ident() or self._probing:
+            return
+        try:
+            if function := _function_of(call):
+                self._recompiles.compiled(function, call.signature())
+        except Exception as error:
+            self._caveats["recompile"] = cannot_check("Recompilation", error)
+
+
+def _function_of(call: hooks.CompiledCall) -> Location | None:
+    """JAX's own functions are compiled for every shape, and that is no fault of the user's."""
+    definition = call.definition()
+    if definition and is_user_file(definition.file):
+        return definition
+    is_jax = definition and definition.file.startswith(jax.__path__[0])
+    if is_jax and not call.is_a_loop():
+        return None
+    caller = next(iter(Site.of(current_frames()).stack), definition)
+    return caller and Location(caller.file, caller.line, call.name)

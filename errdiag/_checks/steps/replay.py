@@ -1,0 +1,199 @@
+"""Runs a failed step again under observation, to learn what its results alone cannot tell."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from errdiag._checks.steps.judge import Key
+from errdiag._checks.steps.results import is_named_loss
+from errdiag._checks.steps.rollback.timeline import Timeline
+from errdiag._core.text import duration, one_line
+from errdiag._diagnose.capture import message_of
+from errdiag._diagnose.stacks import is_user_file
+from errdiag._nan.inputs import Inputs
+from errdiag._nan.numpy_events import NumPyEvents
+from errdiag._nan.provenance import Origin, OriginLedger, ReplayStopped
+from errdiag._values.objects import leaves_of
+from errdiag._values.step_arrays import (
+    count_non_finite,
+    is_inexact,
+    kind_of,
+    size_of,
+    to_host,
+    widened,
+)
+
+Run = Callable[[Any], dict[Key, object]]  # one step on a batch, from the timeline's state
+
+_SHARE_OF_THE_LIMIT = 0.9  # past the limit itself, the scan kills this process
+
+
+class ReplayTimedOut(ReplayStopped):
+    pass
+
+
+class Replay:
+    """Its methods raise `ReplayStopped` with the reason if they cannot get an answer."""
+
+    def __init__(self, timeline: Timeline, run: Run, events: NumPyEvents, seconds: float) -> None:
+        self._timeline, self._run, self._events = timeline, run, events
+        self._seconds = seconds
+        self._deadline: float | None = None
+
+    def origins(self, keys: Sequence[Key]) -> dict[Key, Origin]:
+        """Where the non-finite values in these results come from, as far as that was found."""
+        with self._failing_cleanly():
+            found = self._trace([(None, self._timeline.rewind())], keys)
+            if any(o.source == "state" and o.name.endswith(".grad") for o in found.values()):
+                # An earlier step left it in an accumulating gradient.
+                found |= self._trace(self._timeline.rewind_to_copy(), keys)
+        return found
+
+    def origin_behind(self, error_type: type[BaseException]) -> Origin | None:
+        """For a step that raises on seeing a NaN: where the one among its variables comes from."""
+        with self._failing_cleanly():
+            batch = self._timeline.rewind()
+            tracers = _Tracers(self._timeline, self._events, self._check_time)
+            try:
+                with tracers.active(batch):
+                    self._run(batch)
+            except error_type as error:
+                return next(filter(None, map(tracers.origin, spoiled_variables(error))), None)
+        return None
+
+    def harmful_indices(self) -> list[Origin]:
+        """The lookups out of range whose values reach a result of the step."""
+        from errdiag._checks.steps.jax_indices.disturb import Disturber
+        from errdiag._nan.for_jax.interpreter import Interpreter
+
+        def digest(disturber: Disturber) -> bytes:
+            batch = self._timeline.rewind()
+            with Interpreter(disturber, self._check_time).active():
+                results = self._run(batch)
+            return _digest(results)
+
+        with self._failing_cleanly():
+            reference = digest(undisturbed := Disturber())
+            faults = undisturbed.faults.items()
+            harmful = [origin for line, origin in faults if digest(Disturber(line)) != reference]
+            if harmful and digest(Disturber()) != reference:
+                raise ReplayStopped("the step's results differ from one run to the next")
+        return harmful
+
+    def _trace(
+        self, steps: Iterable[tuple[int | None, Any]], keys: Sequence[Key]
+    ) -> dict[Key, Origin]:
+        tracers = _Tracers(self._timeline, self._events, self._check_time)
+        results: dict[Key, object] = {}
+        for index, batch in steps:
+            with tracers.active(batch, index):
+                results = self._run(batch)
+        values = {key: results[key] for key in keys if key in results}
+        if not any(map(any, count_non_finite(list(values.values())))):
+            raise ReplayStopped(
+                "run again operation by operation, the step stayed finite. Compiled code may "
+                "round differently, or the step may depend on something outside its state"
+            )
+        return {key: origin for key, value in values.items() if (origin := tracers.origin(value))}
+
+    def _check_time(self) -> None:
+        if self._deadline is None:  # getting back to the state before the step does not count
+            self._deadline = time.monotonic() + self._seconds * _SHARE_OF_THE_LIMIT
+        elif time.monotonic() > self._deadline:
+            raise ReplayTimedOut(
+                f"the replay did not finish within {duration(self._seconds)} (--replay-timeout)"
+            )
+
+    @contextlib.contextmanager
+    def _failing_cleanly(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, ReplayStopped):
+            raise
+        except BaseException as error:
+            reason = f"{type(error).__name__}: {one_line(message_of(error)):.200}"
+            raise ReplayStopped(f"the replay failed with {reason}") from error
+
+
+class _Tracers:
+    """One for each framework that the user's code has imported, with a ledger in common."""
+
+    def __init__(
+        self, timeline: Timeline, events: NumPyEvents, check_time: Callable[[], None]
+    ) -> None:
+        self._ledger, self._draws = OriginLedger(), timeline.draws
+        state = timeline.leaves() + timeline.gradients()
+        self._inputs = Inputs(self._ledger, state, events)
+        self._origins: dict[str | None, Any] = {}
+        self._contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+        # A JAX that cannot be traced must not cost a PyTorch step its line.
+        values = (leaf.value for leaf in state)
+        if "jax" in sys.modules and (_can_trace_jax() or "jax" in map(kind_of, values)):
+            from errdiag._nan.for_jax.interpreter import Interpreter
+            from errdiag._nan.for_jax.origins import JaxOrigins
+
+            self._origins["jax"] = JaxOrigins(self._ledger, self._inputs)
+            self._contexts.append(Interpreter(self._origins["jax"], check_time).active)
+        if "torch" in sys.modules:
+            from errdiag._nan.for_torch.origins import TorchOrigins
+
+            self._origins["torch"] = TorchOrigins(self._ledger, self._inputs, check_time)
+            self._contexts.append(self._origins["torch"].active)
+
+    @contextlib.contextmanager
+    def active(self, batch: Any, index: int | None = None) -> Iterator[None]:
+        self._ledger.step = index
+        self._inputs.add_batch(leaves_of(batch, in_bulk=False) + self._draws.ahead())
+        with contextlib.ExitStack() as stack:
+            for context in self._contexts:
+                stack.enter_context(context())
+            yield
+
+    def origin(self, value: Any) -> Origin | None:
+        tracer = self._origins.get(kind_of(value))
+        labels = tracer.labels_of(value) if tracer else None
+        if labels is None and any(count_non_finite([value])[0]):
+            labels = self._inputs.result(value)
+        return None if labels is None else self._ledger.origin(labels)
+
+
+def _can_trace_jax() -> bool:
+    try:
+        from errdiag._nan.for_jax import hooks
+
+        with hooks.intercepting(lambda *_: []):
+            return True
+    except Exception:
+        return False
+
+
+def spoiled_variables(error: BaseException, *, only_the_loss: bool = False) -> list[Any]:
+    """The non-finite variables of the user's frames that `error` passed, a loss first."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    leaves = [
+        leaf
+        for frame in frames
+        if is_user_file(frame.f_code.co_filename)
+        for name, value in frame.f_locals.items()
+        for leaf in leaves_of(value, name)
+        if not only_the_loss or (is_named_loss(leaf.path) and size_of(leaf.value) == 1)
+    ]
+    values = [leaf.value for leaf in sorted(leaves, key=lambda leaf: not is_named_loss(leaf.path))]
+    return [value for value, n in zip(values, count_non_finite(values), strict=True) if any(n)]
+
+
+def _digest(results: dict[Key, object]) -> bytes:
+    """Of the arrays and the loss: another Python number may be a time."""
+    digest = hashlib.blake2b()
+    for (role, _), value in results.items():
+        if is_inexact(value) and (role == "loss" or kind_of(value)):
+            digest.update((widened(to_host(value)) + 0.0).tobytes())  # a masked value may be -0.0
+        elif kind_of(value) and getattr(getattr(value, "dtype", None), "kind", "") in ("i", "u"):
+            digest.update(to_host(value).tobytes())
+    return digest.digest()

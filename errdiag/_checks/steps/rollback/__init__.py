@@ -1,0 +1,1 @@
+"""Keeps the last good state of training, and sets it back."""

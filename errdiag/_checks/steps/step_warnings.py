@@ -1,0 +1,64 @@
+"""The Python warnings of a step as written, without those of replays or of errdiag's own work."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Hashable, Iterator
+from itertools import takewhile
+
+from errdiag._core.failure import MESSAGE_LIMIT, Failure
+from errdiag._core.text import clip, encodable
+from errdiag._diagnose.capture import message_of
+from errdiag._diagnose.grouping import group_key
+from errdiag._diagnose.stacks import choose_locations, is_our_file
+from errdiag._nan.sites import current_frames
+
+
+class StepWarnings:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._found: dict[Hashable, Failure] = {}
+        self._is_collecting = False
+
+    @contextlib.contextmanager
+    def silenced(self) -> Iterator[None]:
+        """Not `catch_warnings`, which would undo the filters that the step sets."""
+        warnings.simplefilter("always", append=True)  # last, so that the user's filters win
+        show, warnings.showwarning = warnings.showwarning, self._on_warning
+        try:
+            yield
+        finally:
+            warnings.showwarning = show
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Within `silenced`."""
+        self._is_collecting = True
+        try:
+            yield
+        finally:
+            self._is_collecting = False
+
+    def take(self) -> list[Failure]:
+        """One for each line and class, however often it warned."""
+        found, self._found = self._found, {}
+        return list(found.values())
+
+    def _on_warning(
+        self, message: Warning | str, category: type[Warning], *where: object, **more: object
+    ) -> None:
+        if not self._is_collecting:
+            return
+        frames = list(takewhile(lambda frame: frame.function != "call_step", current_frames()))
+        if any(is_our_file(at.file) and at.file.endswith("watch.py") for at in frames):
+            return  # the check of indices traces a function of its own in the midst of the step
+        stack = (frame for frame in frames if not frame.file.endswith("warnings.py"))
+        text = message_of(message) if isinstance(message, Warning) else message
+        failure = Failure(
+            "python-warning",
+            encodable(clip(text, MESSAGE_LIMIT)),
+            exception_type=category.__name__,
+            locations=choose_locations(stack, self._depth),
+        )
+        self._found.setdefault(group_key(failure), failure)

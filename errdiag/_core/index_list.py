@@ -1,0 +1,66 @@
+"""The file that `--bad-indices` writes, and `--only @FILE` and `skip=` read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from errdiag._core.files import StrPath, read_text, write_atomically
+from errdiag._core.ranges import IndexSet, parse_ranges
+from errdiag.errors import ConfigError
+
+_WHAT = "index list"
+_SIZE_LIMIT = 1 << 27
+_TITLE = "# errdiag: bad samples"
+_HEADER = re.compile(rf"^\W*{_TITLE[2:]}(?: of a dataset of length (\d{{1,18}}))?", re.M)
+
+
+@dataclass(frozen=True)
+class IndexList:
+    runs: list[range]
+    length: int | None = None  # of the dataset that it was made for, if it says
+    has_header: bool = False
+
+
+def read_index_list(path: StrPath) -> IndexList:
+    text = read_text(path, _WHAT, limit=_SIZE_LIMIT)
+    header = _HEADER.search(text)
+    if header:  # a spreadsheet may have put it in quotes
+        text = text[: header.start()] + "#" + text[header.start() :].lstrip()
+    length = int(header[1]) if header and header[1] else None
+    return IndexList(parse_ranges(text, os.fspath(path)), length, bool(header))
+
+
+def write_index_list(path: StrPath, indices: IndexSet, length: int | None) -> None:
+    """With no index the file is empty, so that `test -s` tells whether there are any."""
+    header = _TITLE if length is None else f"{_TITLE} of a dataset of length {length}"
+    lines = itertools.chain([header] if indices else [], indices)
+    write_atomically(path, (f"{line}\n" for line in lines), _WHAT)
+
+
+def is_index_list(path: StrPath) -> bool:
+    """Whether errdiag wrote it: under its header, or as bare numbers in rising order."""
+    try:
+        if read_index_list(path).has_header:
+            return True
+        numbers = [int(line) for line in read_text(path, _WHAT, limit=_SIZE_LIMIT).splitlines()]
+    except (ConfigError, ValueError):
+        return False
+    return all(before < after for before, after in itertools.pairwise(numbers))
+
+
+@contextlib.contextmanager
+def locked(path: StrPath) -> Iterator[None]:
+    """Shards may share a list. It is replaced as it is written, so the lock is its folder's."""
+    import fcntl
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            folder = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield

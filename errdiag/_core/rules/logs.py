@@ -1,0 +1,43 @@
+"""The rules that logs add to those of datasets."""
+
+from errdiag._core.rules.rule import Rule
+
+RULES = (
+    Rule(
+        "system-fault",
+        "error",
+        "runtime",
+        "A driver, library or kernel reported a known fault, with no Python traceback.",
+        "Read the lines around the evidence; the finding's own hint says what to do.",
+    ),
+    Rule(
+        "peer-failure",
+        "error",
+        "network",
+        "A rank gave up on another that vanished or never answered, with no Python traceback.",
+        "This rank is a victim. Fix the root cause, or look for the rank that is not listed.",
+    ),
+    Rule(
+        "job-stopped",
+        "error",
+        "preempted",
+        "The job was ended from outside: a time limit, a preemption, a cancellation or a signal.",
+        "Resume from the newest good checkpoint; errdiag check-ckpt on the run folder names it.",
+    ),
+    Rule(
+        "logged-error",
+        "error",
+        "runtime",
+        "The log ends at a fatal message that has no traceback.",
+        "Read the lines around the evidence. Logging the traceback too would give the source line.",
+    ),
+    Rule(
+        "unfinished",
+        "error",
+        "process",
+        "The log's last words are a count of steps, short of its total.",
+        "The job hung, or was killed together with its launcher. Ask the scheduler how it ended, "
+        "and look for an oom-kill in the node's dmesg. If it is still running, pass --running; if "
+        "it stops early on purpose, have it print that.",
+    ),
+)

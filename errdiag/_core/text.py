@@ -1,0 +1,124 @@
+"""Users' text: decoding it as people save it, and making it safe to store and to show."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterable
+
+from errdiag._core.redaction import redact
+
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# GitHub's runner obeys a line that starts with `::name`, and `##[name]` anywhere in a line;
+# Azure's obeys `##vso[name]`. Each match ends where a character must be changed or added.
+CI_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso)?\[)", re.M)
+_LONGEST_SECRET = 8000
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def detect_encoding(head: bytes) -> str:
+    """The codec for a text that starts with `head`: by its mark, or by UTF-16's zero bytes."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:64:2], head[1:64:2]
+    if odd and all(even) and not any(odd):
+        return "utf-16-le"
+    if odd and all(odd) and not any(even):
+        return "utf-16-be"
+    return "utf-8"
+
+
+def decode(data: bytes) -> str:
+    """Decode a small file; one that is not Unicode is taken for Windows' default code page."""
+    try:
+        return data.decode(detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def encodable(text: str) -> str:
+    """`text` with lone surrogates spelled out, as UTF-8 cannot hold them."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def printable(text: str) -> str:
+    """`text`, defused, with every control character but the newline spelled out: `\\x1b`."""
+    text = text.replace("\r\n", "\n").replace("\t", "    ")
+    return defused(_UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text))
+
+
+def defused(text: str) -> str:
+    """`text` with a space in each mark that a CI runner would take for a command."""
+    return CI_COMMAND.sub(r"\g<0> ", text)
+
+
+def one_line(text: str) -> str:
+    """`text`, printable and with its white space folded."""
+    return " ".join(printable(text).split())
+
+
+def clip(text: str, limit: int) -> str:
+    """At most about `limit` characters of `text`: its start and its end."""
+    if len(text) > limit:  # a secret that has been cut in two can no longer be found
+        reach = limit + _LONGEST_SECRET
+        text = redact(text[:reach] + text[reach:][-reach:])
+    if len(text) <= limit:
+        return text
+    head, left_out = limit - limit // 4, len(text) - limit
+    # With no count, which would be wrong once an excerpt is clipped again.
+    return f"{text[:head]} [...] {text[head + left_out :]}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """`Did you mean workers? `, to lead a hint, or nothing if no known word is near."""
+    from difflib import get_close_matches
+
+    return "".join(f"Did you mean {match}? " for match in get_close_matches(word, list(known), 1))
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 sample`, `1,200 samples`, `2 batches`."""
+    if number != 1:
+        noun += "es" if noun.endswith(("ch", "s", "sh", "x")) else "s"
+    return f"{number:,} {noun}"
+
+
+def share(part: float, whole: float) -> str:
+    """A percentage that rounds neither to 0% nor to 100% unless it is exactly that."""
+    percent = 100 * part / whole if whole else 0.0
+    if 0 < percent < 0.01:
+        return "<0.01%"
+    if 99.9 < percent < 100:
+        return ">99.9%"
+    if percent > 100:
+        return f"{percent:,.0f}%"
+    return f"{percent:.2g}%" if percent < 1 else f"{percent:.3g}%"
+
+
+def byte_size(size: float) -> str:
+    """`512 B`, `1.5 MiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    """`40 µs` would not survive an ASCII locale, so the least unit is the millisecond."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms" if seconds >= 1e-5 else "0 ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

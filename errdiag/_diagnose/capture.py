@@ -1,0 +1,141 @@
+"""Turns a live exception into a `Failure`, whatever state the exception is in."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from errdiag._core.failure import MESSAGE_LIMIT, Cause, Failure, Location
+from errdiag._core.text import clip, encodable
+from errdiag._diagnose.stacks import choose_locations, is_our_file
+
+_TRACEBACK_LIMIT = 20_000
+# How torch's DataLoader, concurrent.futures and multiprocessing.Pool relay a child's exception.
+_RELAYED = re.compile(r'(?:Caught \w+ in [^\n]*\nOriginal |\s*(?:"""|\'\'\')\n)(?=Traceback \()')
+_FRAME_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
+_CHAIN_LINE = re.compile(r"\n\n(?:The above exception was|During handling of the above).*\n\n")
+_EXCEPTION_LINE = re.compile(r"^(?:[\w<>]+\.)*(\w+)(?:: |$)", re.M)
+# JAX hangs unfiltered copies of a traceback on the chain; they are no cause.
+_NOT_A_CAUSE = ("UnfilteredStackTrace", "SimplifiedTraceback", "JaxStackTraceBeforeTransformation")
+
+_Link = tuple[str, str, list[Location]]  # an exception's type, message and stack, innermost first
+
+
+def failure_from_exception(error: BaseException, depth: int, rule: str = "exception") -> Failure:
+    """Describe `error` with `depth` frames, and the cause at the far end of its chain."""
+    error = _inside_group(error)
+    links = [link for member in chain_of(error) for link in _links(member)]
+    name, message, stack = links[0]
+    if len(links) > 1 and links[1][:2] == (name, message):  # the same one, seen from a child
+        stack = links.pop(1)[2] + stack
+    cause = None
+    if len(links) > 1:
+        cause_name, cause_message, cause_stack = links[-1]
+        where = choose_locations(cause_stack, 1)
+        cause = Cause(cause_name, _tidy(cause_message), where[0] if where else None)
+    return Failure(
+        rule=rule,
+        message=_tidy(message),
+        exception_type=name,
+        base_types=_base_names(type(error)),
+        locations=choose_locations(stack, depth),
+        cause=cause,
+    )
+
+
+def message_of(error: BaseException) -> str:
+    """`str(error)` and its notes, even if its `__str__` is broken."""
+    try:
+        text = str(error)
+    except Exception as broken:
+        text = f"<its __str__ raised {type(broken).__name__}>"
+    notes = vars(error).get("__notes__")
+    if isinstance(notes, list):
+        kept = (n for n in notes if isinstance(n, str) and " has removed its internal" not in n)
+        text = "\n".join([text, *kept])
+    return text
+
+
+def format_traceback(error: BaseException) -> str:
+    """The traceback as Python prints it, less our own frames and those of the import system."""
+    try:
+        summary = traceback.TracebackException.from_exception(error)
+        link: traceback.TracebackException | None = summary
+        while link is not None:
+            link.stack[:] = [
+                frame
+                for frame in link.stack
+                if not (is_our_file(frame.filename) or _is_import_machinery(frame.filename))
+            ]
+            link = link.__cause__ or link.__context__
+        text = "".join(clip(piece, MESSAGE_LIMIT) for piece in summary.format())
+    except Exception:
+        text = f"{type(error).__name__}: {message_of(error)}"
+    return encodable(clip(text.rstrip(), _TRACEBACK_LIMIT))
+
+
+def live_frames(error: BaseException) -> Iterator[FrameType]:
+    """The frames of `error` and then of its causes, each stack innermost first."""
+    for member in chain_of(_inside_group(error)):
+        yield from reversed([frame for frame, _ in traceback.walk_tb(member.__traceback__)])
+
+
+def _is_import_machinery(file: str) -> bool:
+    return file.startswith("<frozen importlib") or file.endswith("importlib/__init__.py")
+
+
+def _inside_group(error: BaseException) -> BaseException:
+    while "BaseExceptionGroup" in _base_names(type(error)):
+        error = getattr(error, "exceptions")[0]  # noqa: B009 - Python 3.10 has no such class
+    return error
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """`error` and its causes, outermost first."""
+    chain = [error]
+    while len(chain) < 50:
+        last = chain[-1]
+        deeper = last.__cause__
+        if deeper is None and not last.__suppress_context__:
+            deeper = last.__context__
+        if deeper is None or type(deeper).__name__ in _NOT_A_CAUSE:
+            break
+        if any(deeper is seen for seen in chain):
+            break
+        chain.append(deeper)
+    return chain
+
+
+def _links(error: BaseException) -> list[_Link]:
+    """One link for `error`, or those of the child's exception that its message holds."""
+    stack = [
+        Location(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ][::-1]
+    message = message_of(error)
+    if relayed := _RELAYED.match(message):
+        text = message[relayed.end() :].rstrip().removesuffix('"""').removesuffix("'''")
+        links = [link for part in _CHAIN_LINE.split(text) if (link := _parse_traceback(part))]
+        if links:
+            links[-1][2].extend(stack)
+            return links[::-1]
+    return [(type(error).__name__, message, stack)]
+
+
+def _parse_traceback(text: str) -> _Link | None:
+    frames = list(_FRAME_LINE.finditer(text))
+    header = _EXCEPTION_LINE.search(text, frames[-1].end()) if frames else None
+    if header is None:
+        return None
+    stack = [Location(f[1], int(f[2]), f[3]) for f in reversed(frames)]
+    return header[1], text[header.end() :].rstrip(), stack
+
+
+def _tidy(message: str) -> str:
+    return encodable(clip(message, MESSAGE_LIMIT)).strip()
+
+
+def _base_names(cls: type) -> tuple[str, ...]:
+    return tuple(base.__name__ for base in cls.__mro__[1:-2])

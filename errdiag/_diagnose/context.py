@@ -1,0 +1,95 @@
+"""Picks the locals that say which file or record failed. Others may hold secrets: none is shown."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from types import FrameType
+
+from errdiag._core.text import clip, encodable
+from errdiag._diagnose.stacks import display_path, is_user_file
+
+_MOST_SHOWN = 6
+_SECRET = re.compile(
+    r"token|secret|passw|pwd|credential|auth|cookie|session|bearer|private|signature|salt|dsn"
+    r"|api_?key|access_?key|client_?id|account|tenant|webhook|licen[sc]e",
+    re.I,
+)
+_PATH_NAME = re.compile(
+    r"(^|_)(path|filepath|file|filename|fname|fn|dir|folder|root|url|uri|shard)$", re.I
+)
+_ID_NAME = re.compile(
+    r"(^|_)(i|idx|index|id|uid|uuid|row|line|lineno|part|shard|key|offset)$", re.I
+)
+_TEXT_ID_NAME = re.compile(r"(^|_)(idx|index|id|uid|uuid|stem)$", re.I)
+_TEXT_ID = re.compile(r"[\w.:/-]{1,64}")
+_DATA_FILE = re.compile(
+    r"[^\s=?]{1,300}\.(jpe?g|png|gif|bmp|webp|tiff?|dcm|nii|wav|flac|mp[34]|ogg|opus|avi|mkv|mov"
+    r"|webm|np[yz]|pt|pth|pkl|h5|hdf5|jsonl?|[ct]sv|txt|xml|parquet|arrow|tar|gz|zst|zip|bin"
+    r"|tfrecords?|safetensors|ply|obj|pdf)",
+    re.I,
+)
+_URL = re.compile(r"([a-z][\w+.-]*://)(?:.*@)?([^?#;]*)", re.I | re.S)
+
+
+def context_of(frames: Iterable[FrameType]) -> dict[str, str | int]:
+    """The path-like and id-like locals of the user's frames, which come innermost first."""
+    context: dict[str, str | int] = {}
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name == "<module>" or not is_user_file(code.co_filename):
+            continue
+        for name, value in list(frame.f_locals.items()):
+            if name in context or _SECRET.search(name):
+                continue
+            shown = identifying(name, value)
+            if shown is not None and shown not in context.values():
+                context[name] = shown
+    paths_first = sorted(context.items(), key=lambda item: isinstance(item[1], int))
+    return dict(paths_first[:_MOST_SHOWN])
+
+
+def identifying(name: str, value: object) -> str | int | None:
+    """`value` as it may be shown, or None."""
+    try:
+        return _identifying(name, value)
+    except Exception:  # the user's objects may do anything when looked at
+        return None
+
+
+def _identifying(name: str, value: object) -> str | int | None:
+    if isinstance(value, os.PathLike):
+        return _show_path(os.fsdecode(value))
+    if isinstance(value, str):
+        if len(value) > 1000 or "\n" in value:
+            return None
+        is_named_path = _PATH_NAME.search(name) and re.search(r"[/\\]|\.\w{1,8}$", value)
+        if is_named_path or _DATA_FILE.fullmatch(value):
+            return _show_path(value)
+        return (
+            encodable(value) if _TEXT_ID_NAME.search(name) and _TEXT_ID.fullmatch(value) else None
+        )
+    if isinstance(value, int) or type(value).__name__.startswith(("int", "uint")):
+        is_id = _ID_NAME.search(name) and not isinstance(value, bool)
+        return int(value) if is_id else None  # type: ignore[call-overload]
+    if attribute := _file_attribute(type(value).__module__):
+        file = getattr(value, attribute, None)
+        return _show_path(os.fsdecode(file)) if file and not isinstance(file, int) else None
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _file_attribute(module: str) -> str | None:
+    """Where an open file, image or archive keeps its name."""
+    package = module.partition(".")[0]
+    if package in ("PIL", "zipfile", "h5py"):
+        return "filename"
+    return "name" if package in ("_io", "tarfile", "gzip", "soundfile") else None
+
+
+def _show_path(path: str) -> str:
+    """A URL loses its user, password and query, where signed links keep their secret."""
+    url = _URL.search(path)
+    return encodable(clip(url[1] + url[2] if url else display_path(path), 300))

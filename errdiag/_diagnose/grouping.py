@@ -1,0 +1,213 @@
+"""Failures with one cause form one group. Groups merge in any order, to the same result."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from errdiag._core.failure import Failure, Json, Location
+from errdiag._core.ranges import IndexSet
+from errdiag._core.redaction import redact, redacted
+from errdiag._core.report import INDEX_LIMIT, Finding
+from errdiag._core.rules import RULES
+from errdiag._diagnose.classify import Diagnosis, diagnose
+
+
+def group_key(failure: Failure) -> Hashable:
+    """Equal for failures that need the same fix."""
+    lines = (at and (at.file, at.line) for at in _lines(failure))
+    return (*_identity(failure), failure.severity, *lines)
+
+
+def fingerprint(failure: Failure) -> str:
+    """Names a group in a way that survives moved lines, other indices and other machines."""
+    return _digest(*_identity(failure), *map(_portable, _lines(failure)))
+
+
+def to_finding(failure: Failure, count: int = 1) -> Finding:
+    """The finding for a group of which `failure` is the example."""
+    rule = RULES[failure.rule]
+    diagnosis = _diagnose(failure)
+    if failure.cause:
+        deeper = diagnose(failure.cause.exception_type, failure.cause.message)
+        if diagnosis.category in (None, "runtime") and deeper.category != "break_request":
+            diagnosis = deeper
+    specific_hint = diagnosis.hint if failure.rule == "exception" else None
+    return Finding(
+        rule=rule.id,
+        category=failure.category or diagnosis.category or rule.category,
+        severity=failure.severity or rule.severity,
+        fingerprint=fingerprint(failure),
+        count=count,
+        exception_type=failure.exception_type,
+        message=failure.message,
+        hint=failure.hint or specific_hint or rule.hint,
+        locations=list(failure.locations),
+        cause=failure.cause,
+        field=failure.field,
+        path=failure.path,
+        tensor=failure.tensor,
+        phase=failure.phase,
+        context=dict(failure.context) or None,
+        output=failure.output,
+        traceback=failure.traceback,
+    )
+
+
+def rank_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Worst first, each with a fingerprint of its own."""
+    findings = list(findings)
+    seen: Counter[str] = Counter()
+    # Two lines of one function may read the same; their order in the file tells them apart.
+    for finding in sorted(findings, key=lambda f: [(at.line, at.file) for at in f.locations]):
+        shared = finding.fingerprint
+        if seen[shared]:
+            finding.fingerprint = _digest(shared, seen[shared])
+        seen[shared] += 1
+    return sorted(
+        findings,
+        key=lambda f: (not f.root_cause, f.severity != "error", -f.count, f.indices[:1], f.rule),
+    )
+
+
+@dataclass
+class Group:
+    """The example is the failure with the lowest index, so it does not depend on timing."""
+
+    example: Failure
+    first: int
+    indices: IndexSet = field(default_factory=IndexSet)
+    sample_indices: IndexSet = field(default_factory=IndexSet)  # of failing batches
+    unindexed: int = 0
+    unconfirmed: IndexSet = field(default_factory=IndexSet)  # not seen to fail a second time
+
+    @property
+    def is_error(self) -> bool:
+        return (self.example.severity or RULES[self.example.rule].severity) == "error"
+
+    def finding(self, index_limit: int = INDEX_LIMIT) -> Finding:
+        indexed = len(self.indices)
+        finding = to_finding(self.example, indexed + self.unindexed)
+        finding.indices = self.indices.lowest(index_limit)
+        finding.indices_truncated = indexed > index_limit
+        finding.sample_indices = self.sample_indices.lowest(index_limit) or None
+        return finding
+
+
+class Groups:
+    """The failures of a scan, in memory that does not grow with their messages."""
+
+    def __init__(self) -> None:
+        self._groups: dict[Hashable, Group] = {}
+
+    def add(self, failure: Failure, index: int | None = None) -> Group:
+        group = self._group_for(failure, -1 if index is None else index)
+        if index is None:
+            group.unindexed += 1
+        else:
+            group.indices.add(index)
+        return group
+
+    def merge(self, others: Iterable[Group]) -> None:
+        for other in others:
+            group = self._group_for(other.example, other.first)
+            group.indices.update(other.indices)
+            group.sample_indices.update(other.sample_indices)
+            group.unconfirmed.update(other.unconfirmed)
+            group.unindexed += other.unindexed
+
+    def _group_for(self, failure: Failure, index: int) -> Group:
+        key = group_key(failure)
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = Group(failure, index)
+        elif index < group.first:
+            group.example, group.first = failure, index
+        return group
+
+    def failed_indices(self) -> IndexSet:
+        """The items that have an error."""
+        failed = IndexSet()
+        for group in self:
+            if group.is_error:
+                failed.update(group.indices)
+        return failed
+
+    def findings(self, index_limit: int = INDEX_LIMIT) -> list[Finding]:
+        in_stable_order = sorted(self._groups.items(), key=lambda item: repr(item[0]))
+        return rank_findings(group.finding(index_limit) for _, group in in_stable_order)
+
+    def to_list(self) -> list[Json]:
+        return [
+            {
+                "example": redacted(group.example).to_dict(),
+                "first": group.first,
+                "indices": str(group.indices),
+                "sample_indices": str(group.sample_indices),
+                "unindexed": group.unindexed,
+                "unconfirmed": str(group.unconfirmed),
+            }
+            for group in self
+        ]
+
+    @classmethod
+    def from_list(cls, stored: list[Json]) -> Groups:
+        groups = cls()
+        groups.merge(
+            Group(
+                Failure.from_dict(item["example"]),
+                item["first"],
+                IndexSet.from_text(item["indices"]),
+                IndexSet.from_text(item["sample_indices"]),
+                item["unindexed"],
+                IndexSet.from_text(item.get("unconfirmed", "")),
+            )
+            for item in stored
+        )
+        return groups
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+
+def _diagnose(failure: Failure) -> Diagnosis:
+    if failure.exception_type is None:
+        return Diagnosis()
+    return diagnose(failure.exception_type, failure.message, failure.base_types)
+
+
+def _identity(failure: Failure) -> tuple[str | None, ...]:
+    cause = failure.cause
+    return (
+        failure.rule,
+        failure.exception_type,
+        failure.kind or _diagnose(failure).kind,
+        failure.field,
+        failure.path,
+        failure.tensor,
+        failure.phase,
+        cause.exception_type if cause else None,
+        diagnose(cause.exception_type, cause.message).kind if cause else None,
+    )
+
+
+def _lines(failure: Failure) -> tuple[Location | None, Location | None]:
+    """Where the failure was raised, and where its cause was."""
+    return next(iter(failure.locations), None), failure.cause.location if failure.cause else None
+
+
+def _portable(location: Location | None) -> str | None:
+    if location is None:
+        return None
+    source = "".join(redact(location.source or "").split())  # as it is stored
+    return f"{os.path.basename(location.file)} {location.function} {source}"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

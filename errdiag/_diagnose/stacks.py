@@ -1,0 +1,87 @@
+"""Which frames of a stack are the user's, and how they are shown."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import linecache
+import os
+import re
+from collections.abc import Iterable
+
+from errdiag._core.failure import Location
+from errdiag._core.text import clip
+
+_LIBRARY_PATH = re.compile(
+    r"^<|[/\\](?:site|dist)-packages[/\\]|[/\\]lib(?:64)?[/\\]python\d[\d.]*t?[/\\]"
+    r"|[/\\]Python\d+[/\\]Lib[/\\]|\.(?:pyx|pxi|c|cc|cpp)$"
+)
+_OUR_FOLDER = os.path.abspath(os.path.join(__file__, "../..")) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
+_user_roots: list[str] = []
+
+
+def looks_like_library(file: str) -> bool:
+    """Whether the path alone marks installed code. It may come from another machine."""
+    return _LIBRARY_PATH.search(file) is not None
+
+
+def claim_for_user(root: str) -> None:
+    """Count the code under `root` as the user's, even if it is installed like a library."""
+    if root not in _user_roots:
+        _user_roots.append(root)
+        is_user_file.cache_clear()
+
+
+def user_roots() -> tuple[str, ...]:
+    return tuple(_user_roots)
+
+
+def is_our_file(file: str) -> bool:
+    return file.startswith(_OUR_FOLDER)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    """Whether a file of this process is the user's."""
+    if file.startswith(tuple(_user_roots)):
+        return True
+    return not (is_our_file(file) or looks_like_library(file) or file.startswith(_STANDARD_LIBRARY))
+
+
+def choose_locations(stack: Iterable[Location], depth: int) -> tuple[Location, ...]:
+    """The frames to show of a stack of this process, which is given innermost first.
+
+    They are the user's, or the libraries' if the user has none, with short paths and source.
+    """
+    unrepeated = (frame for frame, _ in itertools.groupby(stack))  # as in a recursion
+    frames = [frame for frame in unrepeated if not is_our_file(frame.file)]
+    chosen = [frame for frame in frames if is_user_file(frame.file)] or [
+        frame for frame in frames if not frame.file.startswith("<frozen ")
+    ]
+    return tuple(_for_display(frame) for frame in chosen[:depth])
+
+
+def display_path(file: str) -> str:
+    """`file`, relative to the directory that errdiag was started in if it lies under it."""
+    return file.removeprefix(_start_directory()) if os.path.isabs(file) else file
+
+
+@functools.cache
+def _start_directory() -> str:
+    return os.path.join(os.getcwd(), "")
+
+
+def remember_start_directory() -> None:
+    """Pin the working directory, before the user's code has a chance to change it."""
+    _start_directory.cache_clear()
+    _for_display.cache_clear()
+    _start_directory()
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_display(frame: Location) -> Location:
+    source = frame.source or linecache.getline(frame.file, frame.line).strip()
+    file = display_path(os.path.normpath(frame.file))
+    return dataclasses.replace(frame, file=file, source=clip(source, 200) or None)

@@ -1,0 +1,1 @@
+"""Follows each non-finite element from the operation that made it."""

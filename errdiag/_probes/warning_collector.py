@@ -1,0 +1,70 @@
+"""Pins Python's warnings, and exceptions that end a thread, to the item in hand."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import threading
+import traceback
+import warnings
+
+from errdiag._core.failure import MESSAGE_LIMIT, Failure, Location
+from errdiag._core.text import clip, encodable
+from errdiag._diagnose.capture import failure_from_exception, message_of
+from errdiag._diagnose.context import context_of
+from errdiag._diagnose.grouping import Groups
+from errdiag._diagnose.stacks import choose_locations
+from errdiag._processes.channel import IDLE, POSITION
+
+_THREAD_HINT = "This ended a background thread, and nothing else noticed. Its work was not done."
+
+
+class WarningCollector:
+    def __init__(self, pulse: memoryview, depth: int) -> None:
+        self._pulse = pulse
+        self._depth = depth
+        self._groups = Groups()
+        self._lock = threading.RLock()  # warnings come from any thread
+
+    def install(self) -> None:
+        warnings.simplefilter("always", append=True)  # last, so that the user's filters win
+        warnings.showwarning = self._on_warning
+        threading.excepthook = self._on_thread_exception
+
+    def take(self) -> Groups:
+        with self._lock:
+            groups, self._groups = self._groups, Groups()
+        return groups
+
+    def _on_warning(
+        self, message: Warning | str, category: type[Warning], *where: object, **more: object
+    ) -> None:
+        if (index := self._pulse[POSITION]) == IDLE:
+            return
+        frames = [
+            (frame, line)
+            for frame, line in traceback.walk_stack(sys._getframe(1))
+            if not frame.f_code.co_filename.endswith("warnings.py")
+        ]
+        stack = (Location(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
+        text = message_of(message) if isinstance(message, Warning) else message
+        failure = Failure(
+            "python-warning",
+            encodable(clip(text, MESSAGE_LIMIT)),
+            exception_type=category.__name__,
+            locations=choose_locations(stack, self._depth),
+        )
+        with self._lock:
+            group = self._groups.add(failure, index)
+            if group.example is failure:
+                context = context_of(frame for frame, _ in frames)
+                group.example = dataclasses.replace(failure, context=context)
+
+    def _on_thread_exception(self, event: threading.ExceptHookArgs) -> None:
+        if event.exc_value is None or isinstance(event.exc_value, SystemExit):
+            return
+        index = self._pulse[POSITION]
+        failure = failure_from_exception(event.exc_value, self._depth, "python-warning")
+        with self._lock:
+            failure = dataclasses.replace(failure, hint=_THREAD_HINT)
+            self._groups.add(failure, None if index == IDLE else index)

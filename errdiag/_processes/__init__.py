@@ -1,0 +1,1 @@
+"""Starts other processes, hears them, and describes how they died."""

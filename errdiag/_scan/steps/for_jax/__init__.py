@@ -1,1 +1,0 @@
-"""Watches and replays JAX steps. Imported only once the user's code has loaded that framework."""

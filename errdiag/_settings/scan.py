@@ -1,0 +1,65 @@
+"""The `scan` section."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from errdiag._settings.setting import Panel, Setting, check_bounds
+from errdiag.errors import ConfigError
+
+EXEMPTABLE_RULES = ("non-finite", "schema-drift", "collate")
+
+
+@dataclass(frozen=True)
+class ScanConfig:
+    workers: Annotated[
+        int | None,
+        Setting("Processes (up to 8; one for a stream).", "N", Panel.WORKERS, at_least=1),
+    ] = None
+    timeout: Annotated[
+        float, Setting("For each sample; 0 for none.", "SECONDS", Panel.WORKERS, at_least=0)
+    ] = 60.0
+    load_timeout: Annotated[
+        float, Setting("For loading.", "SECONDS", Panel.WORKERS, at_least=0)
+    ] = 0.0
+    retries: Annotated[
+        int, Setting("Further attempts at a sample.", "N", Panel.WORKERS, at_least=0)
+    ] = 1
+    seed: Annotated[
+        int | None, Setting("Seed each sample by its index.", "N", Panel.WHICH, at_least=0)
+    ] = None
+    only: Annotated[str | None, Setting("3,17,40-90 or @FILE.", "LIST", Panel.WHICH)] = None
+    limit: Annotated[int | None, Setting("The first N.", "N", Panel.WHICH, at_least=1)] = None
+    sample: Annotated[int | None, Setting("N at random, seeded.", "N", Panel.WHICH, at_least=1)] = (
+        None
+    )
+    batch_size: Annotated[
+        int | None, Setting("Samples must stack; steps get N each.", "N", Panel.RULES, at_least=1)
+    ] = None
+    args: Annotated[dict[str, Any], Setting("Feed the factory.", "KEY=VALUE", flag="--arg")] = (
+        field(default_factory=dict)
+    )
+    checks: Annotated[
+        list[str],
+        Setting("Run your assertion on each sample.", "FILE:FUNC", Panel.RULES, flag="--check"),
+    ] = field(default_factory=list)
+    exempt: Annotated[
+        dict[str, list[str]], Setting("Exempt a field from a rule.", "RULE:FIELD", Panel.RULES)
+    ] = field(default_factory=dict)
+    step: Annotated[str | None, Setting("The step, if not train_step.", "NAME", Panel.STEPS)] = None
+    init: Annotated[
+        str | None, Setting("The state's maker, if not init_state.", "NAME", Panel.STEPS)
+    ] = None
+    replay_timeout: Annotated[
+        float, Setting("To trace a NaN; 0 for no tracing.", "SECONDS", Panel.STEPS, at_least=0)
+    ] = 120.0
+
+    def __post_init__(self) -> None:
+        check_bounds(self)
+        for rule in self.exempt:
+            if rule not in EXEMPTABLE_RULES:
+                raise ConfigError(
+                    f"a field cannot be exempted from {rule!r}",
+                    hint=f"Name one of these rules: {', '.join(EXEMPTABLE_RULES)}.",
+                )

@@ -1,0 +1,175 @@
+"""What a value's children are. Every walk over a sample asks here."""
+
+from __future__ import annotations
+
+import argparse
+import array
+import contextlib
+import dataclasses
+import datetime
+import enum
+import functools
+import io
+import numbers
+import re
+import sys
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from pathlib import PurePath
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from errdiag._values.arrays import columns_of, library_of
+from errdiag._values.classes import has_base, is_user_class, package_of
+
+PLAIN = frozenset({int, bool, str, bytes, type(None)})
+SCALARS = PLAIN | {float}
+
+_WITHOUT_CHILDREN = (
+    *(str, bytes, bytearray, numbers.Number, enum.Enum, type, range, slice),
+    *(type(None), type(...)),
+    *(PurePath, io.BytesIO, io.StringIO, re.Pattern, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
+)
+_LIBRARY_LEAVES = (
+    *(("PIL", "Image"), ("numpy", "dtype"), ("torch", "dtype"), ("torch", "device")),
+    ("pandas", "NAType"),
+)
+_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
+
+
+class Attributes(dict[str, Any]):
+    """Those of an object. A record, such as a dataclass, declares them; others may vary."""
+
+    type_name = ""
+    is_record = False
+
+    @classmethod
+    def of(cls, owner: object, values: Any = (), *, is_record: bool = False) -> Attributes:
+        attributes = cls(values)
+        attributes.type_name, attributes.is_record = type(owner).__name__, is_record
+        return attributes
+
+
+@dataclasses.dataclass(frozen=True)
+class Unopened:
+    """Stands for a value that is not looked into. `why` is None if it is looked at elsewhere."""
+
+    type_name: str
+    why: str | None = "cannot be looked into"
+    value: object = None  # if it is the sample's own
+
+
+Container = dict[Any, Any] | list[Any] | tuple[Any, ...]
+
+
+def children_of(value: Any) -> Container | Unopened | None:
+    """One level down, as a plain container. None for a scalar, an array or an image."""
+    cls = type(value)
+    if cls in (dict, list, tuple, Attributes, Unopened):
+        return value  # type: ignore[no-any-return]
+    if cls in SCALARS:
+        return None
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, tuple):
+        names = getattr(value, "_fields", None)
+        return dict(zip(names, value, strict=False)) if names else tuple(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=ascii)  # its own order differs between processes
+    if isinstance(value, list | deque | array.array):
+        return list(value)
+    if (columns := columns_of(value)) is not None:
+        return columns
+    if library_of(value) or _is_leaf(value):
+        return None
+    if has_base(value, "torch_geometric") and hasattr(value, "to_dict"):
+        return dict(value.to_dict())
+    return _attributes_of(value)
+
+
+def stored_attributes(value: object) -> dict[str, Any]:
+    """Its `__dict__` and slots, read without running a property or `__getattr__`."""
+    cls: type = type(value)
+    stored = {}
+    with contextlib.suppress(AttributeError):
+        stored.update(object.__getattribute__(value, "__dict__"))
+    for name, slot in _traits(cls).slots:
+        with contextlib.suppress(AttributeError):
+            stored[name] = slot.__get__(value)
+    return stored
+
+
+def _is_leaf(value: object) -> bool:
+    cls: type = type(value)
+    return _traits(cls).is_leaf
+
+
+def _attributes_of(value: object) -> Attributes | Unopened:
+    cls: type = type(value)
+    traits, stored = _traits(cls), stored_attributes(value)
+    if traits.fields is not None:
+        declared = {name: getattr(value, name, None) for name in traits.fields}
+        is_record = stored.keys() <= declared.keys()
+        return Attributes.of(value, stored | declared, is_record=is_record)
+    if isinstance(value, SimpleNamespace | argparse.Namespace):
+        return Attributes.of(value, stored, is_record=True)
+    if has_base(value, "pydantic", "BaseModel"):
+        extra = stored.get("__pydantic_extra__") or {}
+        return Attributes.of(value, vars(value) | extra, is_record=True)
+    if traits.is_users:
+        attributes = Attributes.of(value, stored)
+    elif stored and not callable(value) and package_of(cls) not in sys.stdlib_module_names:
+        attributes = Attributes.of(value, _without_internals(stored))
+    else:
+        return Unopened(cls.__name__, value=value)
+    if traits.native_base:
+        attributes["(native)"] = Unopened(traits.native_base)
+    return attributes
+
+
+def _without_internals(stored: dict[str, Any]) -> dict[str, Any]:
+    """A library keeps its data in private arrays and containers too. Its other private values,
+    such as a file's header, may be NaN by design."""
+    kept = {}
+    for name, value in stored.items():
+        is_data = isinstance(value, Mapping | list | tuple) or library_of(value)
+        if is_data or not name.startswith("_"):
+            kept[name] = value
+        elif not _is_leaf(value):
+            kept[name] = Unopened(type(value).__name__, "is private to a library")
+    return kept
+
+
+class _Traits(NamedTuple):
+    fields: tuple[str, ...] | None  # of a dataclass or an attrs class
+    slots: tuple[tuple[str, MemberDescriptorType], ...]
+    is_users: bool
+    is_leaf: bool
+    native_base: str | None  # a base whose state Python cannot list
+
+
+@functools.lru_cache(maxsize=1000)
+def _traits(cls: type) -> _Traits:
+    fields = getattr(cls, "__attrs_attrs__", None)
+    if dataclasses.is_dataclass(cls):
+        fields = dataclasses.fields(cls)
+    slots = tuple(
+        (name, member)
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    )
+    native = (
+        base.__name__
+        for base in cls.__mro__
+        if (base.__flags__ & _IMMUTABLE_TYPE or base.__name__ == "pybind11_object")
+        and package_of(base) not in sys.stdlib_module_names
+    )
+    names = None if fields is None else tuple(field.name for field in fields)
+    is_leaf = issubclass(cls, _WITHOUT_CHILDREN) or any(
+        (package_of(base), base.__name__) in _LIBRARY_LEAVES for base in cls.__mro__
+    )
+    return _Traits(names, slots, is_user_class(cls), is_leaf, next(native, None))

@@ -1,0 +1,38 @@
+"""Tells classes apart without importing the libraries that define them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from errdiag._diagnose.stacks import is_user_file
+
+
+def has_base(value: object, package: str, name: str | None = None) -> bool:
+    """`isinstance` for a class of a library that need not be installed."""
+    cls: type = type(value)
+    return (package, name) in _bases(cls)
+
+
+def package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+def is_user_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    if module is None:
+        return package_of(cls) not in sys.stdlib_module_names
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and is_user_file(file)
+
+
+def has_dataset_methods(cls: type) -> bool:
+    defined = {name for base in cls.__mro__ for name in vars(base)}
+    return "__iter__" in defined or {"__len__", "__getitem__"} <= defined
+
+
+@functools.lru_cache(maxsize=1000)
+def _bases(cls: type) -> frozenset[tuple[str, str | None]]:
+    return frozenset(
+        (package_of(base), name) for base in cls.__mro__ for name in (None, base.__name__)
+    )
