@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from itertools import accumulate
@@ -17,7 +16,6 @@ from errdiag._checks.checkpoint.faults import (
 )
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._core.failure import Json
-from errdiag._core.text import detect_encoding
 
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
@@ -38,8 +36,9 @@ def read_object(file: Entry) -> Json:
 
 def parse_json(data: bytes, subject: str = "is") -> Any:
     """`subject` begins the sentence that says what is wrong, as in "has a header that is"."""
-    if data.startswith(codecs.BOM_UTF8) or detect_encoding(data[:64]) != "utf-8":
-        how = "with a byte order mark" if data.startswith(codecs.BOM_UTF8) else "as UTF-16 or -32"
+    encoding = json.detect_encoding(data)
+    if encoding != "utf-8" and any(data[:4]):  # A zeroed file would pass for UTF-32.
+        how = "with a byte order mark" if encoding == "utf-8-sig" else "as UTF-16 or -32"
         text = f"{subject} saved {how}, which the loader rejects"
         raise Damage("corrupt", text, hint="Save it as plain UTF-8, with no byte order mark.")
     if _is_too_deep(data):
