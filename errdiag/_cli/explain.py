@@ -33,7 +33,7 @@ def explain(
     else:
         found = RULES[_known_rule(rule)]
         title = f"{found.id} ({found.severity}, {found.category})"
-        sections = [Section(title, lines=[found.summary, "", found.hint])]
+        sections = [Section(title, lines=[found.summary, "", found.hint_for()])]
     with writing_to(sys.stdout):
         console = make_console(sys.stdout)
         for number, section in enumerate(sections):

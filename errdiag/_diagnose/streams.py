@@ -16,7 +16,7 @@ _MOST_PARTS = 2000  # of an iterator, to search for its generators
 _PATIENCE = 10  # times `maximum_exceptions`: how far failures may outnumber good items on the way
 
 
-class Death(NamedTuple):
+class StreamDeath(NamedTuple):
     """The failure that cost a stream more than its own item."""
 
     position: int
@@ -31,9 +31,9 @@ class StreamFate:
     """
 
     def __init__(self, iterator: object) -> None:
-        self.lost: Death | None = None
+        self.lost: StreamDeath | None = None
         self._iterator = iterator
-        self._last: Death | None = None
+        self._last: StreamDeath | None = None
         self._last_kind: object = None
         self._survived: set[object] = set()  # the kinds of error that it has gone on after
         self._is_cut_off = False  # by the last failure
@@ -42,12 +42,12 @@ class StreamFate:
         """Note an error that was caught in the frame which called `next`."""
         if self._last:
             self._survived.add(self._last_kind)
-        self._last, self._last_kind = Death(position, error), _kind_of(error)
+        self._last, self._last_kind = StreamDeath(position, error), _kind_of(error)
         self._is_cut_off = _holds_a_finished_slice(self._iterator)
         if self.lost is None and _finished_a_generator(error, self._iterator):
             self.lost = self._last
 
-    def ended(self, count: int, length: int | None) -> Death | None:
+    def ended(self, count: int, length: int | None) -> StreamDeath | None:
         """What the stream died of, now that it has stopped after `count` items, good or bad."""
         if length is not None and count >= length:
             return None

@@ -58,7 +58,7 @@ def _descriptor(rule: Rule) -> Json:
         "id": rule.id,
         "shortDescription": {"text": _escape(rule.summary)},
         "fullDescription": {"text": _escape(rule.summary)},
-        "help": {"text": _escape(rule.hint)},
+        "help": {"text": _escape(rule.hint_for())},
         "defaultConfiguration": {"level": rule.severity},
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from errdiag._core.text import counted
-from errdiag._diagnose.streams import Death, StreamFate, drops_most
+from errdiag._diagnose.streams import StreamDeath, StreamFate, drops_most
 from errdiag._settings import ErrorHandlingConfig
 from errdiag._wrappers.forwarding import PipeWrapper, Wrapper
 from errdiag._wrappers.recovery import Recovery
@@ -154,7 +154,7 @@ class _RecoveringIterator(Iterator[Sample]):
         worker = get_worker_info()
         return None if worker and worker.num_workers > 1 else length_of(self._dataset)
 
-    def _die(self, death: Death) -> NoReturn:
+    def _die(self, death: StreamDeath) -> NoReturn:
         length = self._length()
         extent = "" if length is None else f" of {length:,}"
         self._recovery.give_up(

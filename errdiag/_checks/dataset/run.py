@@ -21,7 +21,7 @@ from errdiag._checks.dataset.results.merge import shard_details
 from errdiag._checks.dataset.results.reporting import EMPTY_HINT, conclude
 from errdiag._checks.dataset.results.resume import ResumeFile
 from errdiag._checks.dataset.selection import Shard, read_only, select, share_of
-from errdiag._checks.dataset.state import Planner, ScanState, Scope
+from errdiag._checks.dataset.state import Planner, ScanScope, ScanState
 from errdiag._core.files import StrPath
 from errdiag._core.index_list import IndexList
 from errdiag._core.monitor import Monitor
@@ -113,7 +113,7 @@ def _plan(
         )
     selection = select(only, job.config.scan, info)
     asked = share_of(selection, shard) if shard and selection else selection
-    return ScanState(Scope(info, job.config, selection, job.find_step), asked)
+    return ScanState(ScanScope(info, job.config, selection, job.find_step), asked)
 
 
 def _scan_here(job: Job, plan: Planner, monitor: Monitor) -> ScanState:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from errdiag._core.failure import Json
 from errdiag._core.ranges import IndexSet
+from errdiag._core.scan_details import FieldSummary
 
 #: What is recorded of a field. Only `SIZE` is left out unless samples must stack.
 KIND, DTYPE, KEYS, MODE, SIZE = "kind", "dtype", "keys", "mode", "size"
@@ -68,7 +69,7 @@ class Schema:
             for aspect, forms in field.forms.items():
                 field.forms[aspect] = {k: rest for k, v in forms.items() if (rest := v - indices)}
 
-    def describe(self) -> list[Json]:
+    def describe(self) -> list[FieldSummary]:
         """The fields that hold values, with their types and the range of their shapes."""
         return [
             {

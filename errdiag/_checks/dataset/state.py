@@ -55,7 +55,7 @@ class TargetRefused(ConfigError):
 
 
 @dataclass(frozen=True)
-class Scope:
+class ScanScope:
     """What is to be scanned, and how. A resume file and the shards of one scan share it."""
 
     info: TargetInfo
@@ -89,7 +89,7 @@ class Scope:
         }
 
     @classmethod
-    def from_dict(cls, data: Json) -> Scope:
+    def from_dict(cls, data: Json) -> ScanScope:
         config = Config(ErrorHandlingConfig(**data["error_handling"]), ScanConfig(**data["scan"]))
         selection = parse_ranges(data["selection"], "a stored selection")
         return cls(TargetInfo(**data["info"]), config, selection, data["find_step"])
@@ -97,7 +97,7 @@ class Scope:
 
 @dataclass
 class ScanState:
-    scope: Scope
+    scope: ScanScope
     asked: list[range] | None  # this run's share of the selection
     tally: Tally = field(default_factory=Tally)
     stop_reason: str | None = None  # why not all that was asked for was examined

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from errdiag._core.failure import Json
+from errdiag._core.scan_details import Training
 
 MOST_POINTS = 120
 
@@ -59,8 +59,7 @@ class StepHistory:
             self._steps_per_point *= 2
         self._points.append(point)
 
-    def details(self) -> Json:
-        """`step_seconds` is the mean of the steps that passed, without compilation."""
+    def details(self) -> Training:
         return {
             "loss": dict(self._loss) or None,
             "curve": [

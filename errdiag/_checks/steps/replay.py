@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,10 +15,10 @@ from errdiag._checks.steps.rollback.timeline import Timeline
 from errdiag._core.text import duration, one_line
 from errdiag._diagnose.capture import message_of
 from errdiag._diagnose.stacks import is_user_file
-from errdiag._nan.inputs import Inputs
 from errdiag._nan.numpy_events import NumPyEvents
-from errdiag._nan.provenance import Origin, OriginLedger, ReplayStopped
-from errdiag._values.objects import leaves_of
+from errdiag._nan.provenance import Origin, ReplayStopped
+from errdiag._nan.tracers import Tracers
+from errdiag._values.objects import Leaf, leaves_of
 from errdiag._values.step_arrays import (
     count_non_finite,
     is_inexact,
@@ -59,9 +58,9 @@ class Replay:
         """For a step that raises on seeing a NaN: where the one among its variables comes from."""
         with self._failing_cleanly():
             batch = self._timeline.rewind()
-            tracers = _Tracers(self._timeline, self._events, self._check_time)
+            tracers = self._tracers()
             try:
-                with tracers.active(batch):
+                with tracers.active(self._inputs_of(batch)):
                     self._run(batch)
             except error_type as error:
                 return next(filter(None, map(tracers.origin, spoiled_variables(error))), None)
@@ -89,10 +88,10 @@ class Replay:
     def _trace(
         self, steps: Iterable[tuple[int | None, Any]], keys: Sequence[Key]
     ) -> dict[Key, Origin]:
-        tracers = _Tracers(self._timeline, self._events, self._check_time)
+        tracers = self._tracers()
         results: dict[Key, object] = {}
         for index, batch in steps:
-            with tracers.active(batch, index):
+            with tracers.active(self._inputs_of(batch), index):
                 results = self._run(batch)
         values = {key: results[key] for key in keys if key in results}
         if not any(map(any, count_non_finite(list(values.values())))):
@@ -101,6 +100,13 @@ class Replay:
                 "round differently, or the step may depend on something outside its state"
             )
         return {key: origin for key, value in values.items() if (origin := tracers.origin(value))}
+
+    def _tracers(self) -> Tracers:
+        state = self._timeline.leaves() + self._timeline.gradients()
+        return Tracers(state, self._events, self._check_time)
+
+    def _inputs_of(self, batch: Any) -> list[Leaf]:
+        return leaves_of(batch, in_bulk=False) + self._timeline.draws.ahead()
 
     def _check_time(self) -> None:
         if self._deadline is None:  # getting back to the state before the step does not count
@@ -119,58 +125,6 @@ class Replay:
         except BaseException as error:
             reason = f"{type(error).__name__}: {one_line(message_of(error)):.200}"
             raise ReplayStopped(f"the replay failed with {reason}") from error
-
-
-class _Tracers:
-    """One for each framework that the user's code has imported, with a ledger in common."""
-
-    def __init__(
-        self, timeline: Timeline, events: NumPyEvents, check_time: Callable[[], None]
-    ) -> None:
-        self._ledger, self._draws = OriginLedger(), timeline.draws
-        state = timeline.leaves() + timeline.gradients()
-        self._inputs = Inputs(self._ledger, state, events)
-        self._origins: dict[str | None, Any] = {}
-        self._contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
-        # A JAX that cannot be traced must not cost a PyTorch step its line.
-        values = (leaf.value for leaf in state)
-        if "jax" in sys.modules and (_can_trace_jax() or "jax" in map(kind_of, values)):
-            from errdiag._nan.for_jax.interpreter import Interpreter
-            from errdiag._nan.for_jax.origins import JaxOrigins
-
-            self._origins["jax"] = JaxOrigins(self._ledger, self._inputs)
-            self._contexts.append(Interpreter(self._origins["jax"], check_time).active)
-        if "torch" in sys.modules:
-            from errdiag._nan.for_torch.origins import TorchOrigins
-
-            self._origins["torch"] = TorchOrigins(self._ledger, self._inputs, check_time)
-            self._contexts.append(self._origins["torch"].active)
-
-    @contextlib.contextmanager
-    def active(self, batch: Any, index: int | None = None) -> Iterator[None]:
-        self._ledger.step = index
-        self._inputs.add_batch(leaves_of(batch, in_bulk=False) + self._draws.ahead())
-        with contextlib.ExitStack() as stack:
-            for context in self._contexts:
-                stack.enter_context(context())
-            yield
-
-    def origin(self, value: Any) -> Origin | None:
-        tracer = self._origins.get(kind_of(value))
-        labels = tracer.labels_of(value) if tracer else None
-        if labels is None and any(count_non_finite([value])[0]):
-            labels = self._inputs.result(value)
-        return None if labels is None else self._ledger.origin(labels)
-
-
-def _can_trace_jax() -> bool:
-    try:
-        from errdiag._nan.for_jax import hooks
-
-        with hooks.intercepting(lambda *_: []):
-            return True
-    except Exception:
-        return False
 
 
 def spoiled_variables(error: BaseException, *, only_the_loss: bool = False) -> list[Any]:

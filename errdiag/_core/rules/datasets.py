@@ -47,8 +47,8 @@ RULES = (
         "error",
         "data",
         "A value is NaN or infinite.",
-        "Look for a division by zero, the log of zero or a missing value upstream. If the field "
-        "holds such values by design, pass --exempt non-finite:FIELD.",
+        "Look for a division by zero, the log of zero or a missing value upstream.",
+        "If the field holds such values by design, pass",
     ),
     Rule(
         "empty-sample",
@@ -63,16 +63,16 @@ RULES = (
         "error",
         "data",
         "A sample's keys, dtype or rank differ from those of most samples.",
-        "Convert these samples to the common form. If the field varies by design, pass "
-        "--exempt schema-drift:FIELD.",
+        "Convert these samples to the common form.",
+        "If the field varies by design, pass",
     ),
     Rule(
         "collate",
         "error",
         "data",
         "With --batch-size: a sample cannot be stacked into a batch with the others.",
-        "Resize, pad or convert these samples. If your own collate function does that, scan the "
-        "DataLoader, or pass --exempt collate:FIELD.",
+        "Resize, pad or convert these samples.",
+        "If your own collate function does that, scan the DataLoader, or pass",
     ),
     Rule(
         "length-mismatch",

@@ -17,7 +17,7 @@ from errdiag._nan.provenance import ReplayStopped
 from errdiag._values.step_arrays import kind_of
 
 # Running code is a generator, which pauses at a collective until the other shards have reached it.
-Running = Generator[shards.Request, list[Value], list[Value]]
+Running = Generator[shards.CollectiveRequest, list[Value], list[Value]]
 
 
 class Observer(Protocol):
@@ -113,7 +113,7 @@ class Interpreter:
 
         if axes := primitives.array_axes(step.name, step.params):
             operands = list(map(reduced, operands))
-        request = shards.Request(step, operands)
+        request = shards.CollectiveRequest(step, operands)
         return (yield request) if request.collective.mesh_axes else operands
 
     def _scan(self, scan: hooks.Scan, operands: list[Value], scope: Scope) -> Running:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from errdiag._nan.for_jax import hooks, indexing
 from errdiag._nan.for_jax.hooks import primitives
+from errdiag._nan.for_jax.interpreter import Interpreter
 from errdiag._nan.for_jax.values import Primitive, Value
 from errdiag._nan.inputs import Inputs
 from errdiag._nan.provenance import (
@@ -29,9 +31,14 @@ from errdiag._values.step_arrays import count_non_finite, is_inexact, is_referen
 class JaxOrigins:
     """The interpreter's observer that labels non-finite elements."""
 
-    def __init__(self, ledger: OriginLedger, inputs: Inputs) -> None:
-        self._ledger, self._inputs = ledger, inputs
+    def __init__(
+        self, ledger: OriginLedger, inputs: Inputs, check_time: Callable[[], None]
+    ) -> None:
+        self._ledger, self._inputs, self._check_time = ledger, inputs, check_time
         self._held: dict[int, Labels] = {}  # by the id of an array that the user's Python holds
+
+    def active(self) -> AbstractContextManager[None]:
+        return Interpreter(self, self._check_time).active()
 
     def labels_of(self, array: Any) -> Labels | None:
         return self._held.get(id(array))

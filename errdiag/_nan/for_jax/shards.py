@@ -16,7 +16,7 @@ from errdiag._nan.for_jax.values import Primitive, Value, rearranged
 from errdiag._nan.provenance import ReplayStopped
 
 
-class Request(NamedTuple):
+class CollectiveRequest(NamedTuple):
     step: Primitive
     operands: list[Value]
 
@@ -25,7 +25,7 @@ class Request(NamedTuple):
         return collective_of(self.step.name, self.step.params)
 
 
-Running = Generator[Request, list[Value], list[Value]]
+Running = Generator[CollectiveRequest, list[Value], list[Value]]
 Operate = Callable[[Primitive, list[Value]], list[Value]]
 
 
@@ -64,7 +64,7 @@ class Shards:
                 for request in requests:
                     answers.append((yield request))
 
-    def _exchange(self, requests: list[Request]) -> list[list[Value]]:
+    def _exchange(self, requests: list[CollectiveRequest]) -> list[list[Value]]:
         step, collective = requests[0].step, requests[0].collective
         axes = collective.mesh_axes
         if not set(axes) <= self._sizes.keys():
@@ -78,7 +78,7 @@ class Shards:
                     answers[shard].append(answer)
         return answers
 
-    def _answer(self, request: Request, values: Sequence[Value]) -> list[Value]:
+    def _answer(self, request: CollectiveRequest, values: Sequence[Value]) -> list[Value]:
         collective, count = request.collective, len(values)
         if collective.kind == "gather":
             join = np.concatenate if collective.tiled else np.stack

@@ -35,14 +35,14 @@ _OVERWRITERS = frozenset({"copy", "fill", "normal", "uniform", "bernoulli", "zer
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     function: Any
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> TorchCall:
         return cls(function, function.overloadpacket.__name__, tuple(args), kwargs)
 
     @property
@@ -64,7 +64,7 @@ class Call:
         kinds = (torch.Tensor, float, int) if is_elementwise(self) else (torch.Tensor, float)
         return [v for v in values if isinstance(v, kinds) and not isinstance(v, bool)]
 
-    def with_written_copied(self, copy: Callable[[Any], Any]) -> Call:
+    def with_written_copied(self, copy: Callable[[Any], Any]) -> TorchCall:
         """The call as it is now, safe from what it will do in place."""
         written = (self._is_written(position) for position in range(len(self.args)))
         args = (_mapped(copy, v) if w else v for v, w in zip(self.args, written, strict=True))
@@ -76,7 +76,7 @@ class Call:
         written = [value for at, value in enumerate(self.args) if self._is_written(at)]
         return results + [value for value in written if not any(value is r for r in results)]
 
-    def parts(self, results: list[Any]) -> Iterator[tuple[Call, Any]]:
+    def parts(self, results: list[Any]) -> Iterator[tuple[TorchCall, Any]]:
         """An optimizer's operation on lists of tensors is one operation for each."""
         for result in results:
             if isinstance(result, list) and self.name.startswith(("_foreach_", "_fused_", "_amp_")):
@@ -93,7 +93,7 @@ class Call:
         return is_statistic or bool(argument.alias_info and argument.alias_info.is_write)
 
 
-def is_elementwise(call: Call) -> bool:
+def is_elementwise(call: TorchCall) -> bool:
     if call.name.startswith("_foreach_"):
         return call.stem not in ("norm", "max")
     if call.stem in _CONVERSIONS or call.stem in _UNTAGGED_ELEMENTWISE:
@@ -101,13 +101,13 @@ def is_elementwise(call: Call) -> bool:
     return torch.Tag.pointwise in call.function.tags and call.stem not in _MOVES
 
 
-def only_moves(call: Call) -> bool:
+def only_moves(call: TorchCall) -> bool:
     if call.stem in ("index_put", "_index_put_impl"):
         return not call.named().get("accumulate")
     return call.stem in _CONVERSIONS or (call.stem in _MOVES and "reduce" not in call.kwargs)
 
 
-def inherited(call: Call, result: Any, labels_of: LabelsOf) -> Labels | int:
+def inherited(call: TorchCall, result: Any, labels_of: LabelsOf) -> Labels | int:
     labels = [labels_of(operand) for operand in call.operands()]
     if all(some is None for some in labels):
         return 0
@@ -118,7 +118,7 @@ def inherited(call: Call, result: Any, labels_of: LabelsOf) -> Labels | int:
 
 
 def _exactly(
-    call: Call, labels: list[Labels | None], labels_of: LabelsOf, shape: tuple[int, ...]
+    call: TorchCall, labels: list[Labels | None], labels_of: LabelsOf, shape: tuple[int, ...]
 ) -> Labels | int | None:
     if is_elementwise(call):
         return side_by_side(labels)
@@ -135,7 +135,7 @@ def _exactly(
     return None
 
 
-def _moved(call: Call, labels_of: LabelsOf) -> Labels:
+def _moved(call: TorchCall, labels_of: LabelsOf) -> Labels:
     """The operation itself shows where the labels go."""
 
     def as_labels(value: Any) -> Any:

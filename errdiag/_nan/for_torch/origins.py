@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from errdiag._core.failure import Location
 from errdiag._nan.for_torch import flow
-from errdiag._nan.for_torch.flow import Call
+from errdiag._nan.for_torch.flow import TorchCall
 from errdiag._nan.inputs import Inputs
 from errdiag._nan.provenance import Labels, Operation, OriginLedger
 from errdiag._nan.sites import Site, current_frames
@@ -48,7 +48,7 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
             with self:
                 yield
 
-    def labels_of(self, tensor: Any) -> Labels | None:
+    def labels_of(self, tensor: Any, /) -> Labels | None:
         flat = self._storages.get(tensor.untyped_storage()) if _is_followed(tensor) else None
         labels = None if flat is None else _window(flat, tensor)
         return labels if labels is not None and labels.any() else None
@@ -59,7 +59,7 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
         self._check_time()
         if not torch.is_anomaly_enabled():  # a trainer has turned it off, as Lightning's does
             torch.set_anomaly_enabled(True, False)
-        call = Call.of(function, args, kwargs or {})
+        call = TorchCall.of(function, args, kwargs or {})
         for tensor in call.tensors():
             self._meet(tensor)
         if call.name in _HANDING_OVER and (labels := self.labels_of(args[0])) is not None:
@@ -91,7 +91,7 @@ class TorchOrigins(TorchDispatchMode):  # type: ignore[misc]
             self._write(copy, self.labels_of(tensor))
         return copy
 
-    def _follow(self, call: Call, result: Any) -> Labels | None:
+    def _follow(self, call: TorchCall, result: Any) -> Labels | None:
         if _UNINITIALISED.match(call.name) or not _is_spoiled(result):
             return None
         node = torch._C._current_autograd_node()
@@ -149,7 +149,7 @@ def _window(flat: Labels, tensor: Any) -> Labels | None:
     return np.lib.stride_tricks.as_strided(start, tuple(tensor.shape), strides)
 
 
-def _site(node: Any, call: Call) -> Site:
+def _site(node: Any, call: TorchCall) -> Site:
     """In the backward pass: the user's own backward code if any, then the forward line."""
     frames = current_frames()
     if node is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from errdiag._core.failure import Json
 from errdiag._core.report import Report
+from errdiag._core.scan_details import FieldSummary, Forecast, Timing
 from errdiag._core.text import counted, duration, share
 from errdiag._render.sections.section import Section
 
@@ -18,7 +18,8 @@ def sections(report: Report) -> Iterator[Section]:
         hidden = len(fields) - len(rows)
         more = [f"and {counted(hidden, 'more field')}, in the JSON report"] if hidden else []
         yield Section("Schema", ("field", "dtype", "shape"), rows, more)
-    if (timing := report.details.get("timing")) and timing["slowest"]:
+    timing: Timing | None = report.details.get("timing")
+    if timing and timing["slowest"]:
         times = (f"{item['index']} ({duration(item['seconds'])})" for item in timing["slowest"])
         title = f"Slowest (a {report.unit} takes {duration(timing['mean_seconds'])} on average)"
         yield Section(title, lines=[", ".join(times)])
@@ -29,7 +30,7 @@ def sections(report: Report) -> Iterator[Section]:
         yield Section(f"Training under this error-handling config{basis}", lines=lines)
 
 
-def _schema_row(field: Json) -> tuple[str, str, str]:
+def _schema_row(field: FieldSummary) -> tuple[str, str, str]:
     shapes = (
         ", ".join(
             str(low) if low == high else f"{low}..{high}"
@@ -40,7 +41,7 @@ def _schema_row(field: Json) -> tuple[str, str, str]:
     return field["field"], " | ".join(field["dtypes"][:6]), " | ".join(f"({s})" for s in shapes)
 
 
-def _forecast_lines(forecast: Json) -> Iterator[str]:
+def _forecast_lines(forecast: Forecast) -> Iterator[str]:
     skipped, fatal, unnoticed = forecast["skipped"], forecast["fatal"], forecast["unnoticed"]
     if not skipped:
         yield "The wrapper would skip no sample."
@@ -61,7 +62,7 @@ def _forecast_lines(forecast: Json) -> Iterator[str]:
         yield f"{counted(unnoticed, 'bad sample')} would pass the wrapper unnoticed."
 
 
-def _giving_up(forecast: Json) -> str:
+def _giving_up(forecast: Forecast) -> str:
     limit = f"{counted(forecast['maximum_exceptions'], 'failure')} in a row"
     if "give_up_probability" in forecast:
         chance = forecast["give_up_probability"]

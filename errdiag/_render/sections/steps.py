@@ -6,8 +6,8 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
-from errdiag._core.failure import Json
 from errdiag._core.report import Report
+from errdiag._core.scan_details import LossPoint, Training
 from errdiag._core.text import duration
 from errdiag._render.sections.section import Section
 
@@ -20,7 +20,7 @@ _LOG_SCALE_RATIO = 100
 
 
 def sections(report: Report) -> Iterator[Section]:
-    steps = report.details.get("steps")
+    steps: Training | None = report.details.get("steps")
     if not steps or not steps["curve"]:
         return
     rows = []
@@ -41,7 +41,7 @@ def sections(report: Report) -> Iterator[Section]:
         yield Section("Training", rows=rows)
 
 
-def sparkline(curve: Sequence[Json], levels: str, *, log_scale: bool = False) -> str:
+def sparkline(curve: Sequence[LossPoint], levels: str, *, log_scale: bool = False) -> str:
     """One character for each point, or for each few points of a long curve."""
     size = math.ceil(len(curve) / _WIDEST)
     cells = [curve[start : start + size] for start in range(0, len(curve), size)]
@@ -49,7 +49,7 @@ def sparkline(curve: Sequence[Json], levels: str, *, log_scale: bool = False) ->
     known = [height for height in heights if height is not None]
     low, high = min(known, default=0.0), max(known, default=0.0)
 
-    def character(cell: Sequence[Json], height: float | None) -> str:
+    def character(cell: Sequence[LossPoint], height: float | None) -> str:
         if any(point["failed"] for point in cell):
             return _FAILED
         if height is None:
@@ -61,7 +61,7 @@ def sparkline(curve: Sequence[Json], levels: str, *, log_scale: bool = False) ->
     return "".join(map(character, cells, heights))
 
 
-def _height(cell: Sequence[Json], log_scale: bool) -> float | None:
+def _height(cell: Sequence[LossPoint], log_scale: bool) -> float | None:
     losses = [point["loss"] for point in cell if point["loss"] is not None]
     heights = [math.log(loss) for loss in losses if loss > 0] if log_scale else losses
     return sum(height / len(heights) for height in heights) if heights else None

@@ -15,7 +15,7 @@ from errdiag._checks.dataset.controller.pool import Pool
 from errdiag._checks.dataset.fingerprints import Fingerprints
 from errdiag._checks.dataset.job import Job
 from errdiag._checks.dataset.protocol import Loaded, Refused
-from errdiag._checks.dataset.state import ScanState, Scope, TargetRefused
+from errdiag._checks.dataset.state import ScanScope, ScanState, TargetRefused
 from errdiag._checks.dataset.tally import Tally
 from errdiag._core.monitor import Monitor
 from errdiag._core.redaction import remember
@@ -75,7 +75,7 @@ class NodeScan:
             loaded, seconds = load_first(self._pool, self._monitor)
         except TargetRefused as error:
             return Refused(error.message, error.hint, error.user_traceback)
-        self._state = ScanState(Scope(loaded.info, job.config, None), None)
+        self._state = ScanState(ScanScope(loaded.info, job.config, None), None)
         self._state.admit(loaded.fingerprints)
         self._scan = MapScan(self._pool, self._state, loaded, seconds)
         self._scan.most_workers = min(self._scan.most_workers, self._cores)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from errdiag._checks.dataset.state import ScanState
-from errdiag._core.failure import Json
 from errdiag._core.ranges import IndexSet
+from errdiag._core.scan_details import Forecast
 from errdiag._diagnose.grouping import Groups
 from errdiag._diagnose.streams import drops_most
 
 
-def forecast(state: ScanState, groups: Groups) -> Json:
+def forecast(state: ScanState, groups: Groups) -> Forecast:
     """A wrapper skips what raises. It cannot survive a death, and never sees a silent fault."""
     info, handling = state.scope.info, state.scope.config.error_handling
     raising, fatal, silent = IndexSet(), IndexSet(), IndexSet()
@@ -25,7 +25,7 @@ def forecast(state: ScanState, groups: Groups) -> Json:
             else:
                 (silent if example.field else kinds.get(example.rule, silent)).update(group.indices)
     skipped = len(raising) / state.tally.checked
-    result: Json = {
+    result: Forecast = {
         "enabled": handling.enabled,
         "maximum_exceptions": handling.maximum_exceptions,
         "skipped": len(raising),
@@ -39,24 +39,26 @@ def forecast(state: ScanState, groups: Groups) -> Json:
         )
     else:
         length = state.tally.checked if state.exhausted and state.asked is None else None
-        result |= _giving_up(raising, handling.maximum_exceptions, length)
+        result["gives_up_at"], result["drops_most"] = _giving_up(
+            raising, handling.maximum_exceptions, length
+        )
         result["cut_short"] = any(group.example.rule == "stream-ended" for group in groups)
     return result
 
 
-def _giving_up(raising: IndexSet, attempts: int, length: int | None) -> Json:
+def _giving_up(raising: IndexSet, attempts: int, length: int | None) -> tuple[int | None, bool]:
     """Where a stream's wrapper gives up, and whether that is because most items have failed."""
     failed = 0
     for run in raising.ranges():
         for in_a_row, index in enumerate(run, 1):
             failed += 1
             if in_a_row >= attempts:
-                return {"gives_up_at": index, "drops_most": False}
+                return index, False
             if drops_most(failed, index + 1 - failed, attempts, at_the_end=False):
-                return {"gives_up_at": index, "drops_most": True}
+                return index, True
     if length and drops_most(failed, length - failed, attempts, at_the_end=True):
-        return {"gives_up_at": length - 1, "drops_most": True}
-    return {"gives_up_at": None, "drops_most": False}
+        return length - 1, True
+    return None, False
 
 
 def _give_up_probability(bad_share: float, attempts: int, length: int) -> float:

@@ -14,7 +14,7 @@ from errdiag._checks.dataset.fingerprints import (
 from errdiag._checks.dataset.results.bad_indices import ScanResult
 from errdiag._checks.dataset.results.reporting import conclude
 from errdiag._checks.dataset.selection import Shard
-from errdiag._checks.dataset.state import ScanState, Scope
+from errdiag._checks.dataset.state import ScanScope, ScanState
 from errdiag._checks.dataset.tally import Tally
 from errdiag._core.failure import Json
 from errdiag._core.files import StrPath
@@ -32,7 +32,7 @@ class _Part:
     path: StrPath
     report: Report
     shard: Shard
-    scope: Scope
+    scope: ScanScope
     tally: Tally
     stopped_at: int | None
     fingerprints: Fingerprints
@@ -101,7 +101,7 @@ def _read_part(path: StrPath) -> _Part:
     try:
         if stored["version"] <= _VERSION:
             shard = Shard.parse(f"{stored['number']}/{stored['count']}")
-            scope, tally = Scope.from_dict(stored["scope"]), Tally.from_dict(stored["tally"])
+            scope, tally = ScanScope.from_dict(stored["scope"]), Tally.from_dict(stored["tally"])
             added = dict(stored.get("fingerprints", {})), float(stored.get("memory_growth", 0))
             return _Part(path, report, shard, scope, tally, stored["stopped_at"], *added)
     except (ValueError, LookupError, TypeError, AttributeError):

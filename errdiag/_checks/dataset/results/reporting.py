@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import signal
 
 from errdiag._checks.dataset.job import TargetInfo
@@ -16,6 +15,7 @@ from errdiag._checks.dataset.state import ScanState
 from errdiag._core.failure import Json
 from errdiag._core.ranges import IndexSet
 from errdiag._core.report import Refusal, Report
+from errdiag._core.scan_details import Timing
 from errdiag._core.text import counted
 from errdiag._diagnose.grouping import Groups
 from errdiag._processes.memory import describe_growth
@@ -45,9 +45,6 @@ def conclude(state: ScanState, stop_signal: int | None = None) -> ScanResult:
     findings = groups.findings()
     for finding in findings:
         references = verdicts.references.get((finding.rule, finding.field), [])
-        if finding.field is not None:
-            exemption = shlex.quote(f"{finding.rule}:{finding.field}")
-            finding.hint = finding.hint.replace(f"{finding.rule}:FIELD", exemption)
         finding.reproduce = reproduce_command(finding, state.scope, references)
     failed = groups.failed_indices()
     report = Report(
@@ -131,13 +128,11 @@ def _details(state: ScanState, groups: Groups) -> Json:
     tally = state.tally
     if state.scope.info.style == "steps" or not tally.checked:
         return {}
-    details: Json = {
-        "schema": tally.schema.describe(),
-        "timing": {
-            "mean_seconds": tally.seconds / tally.checked,
-            "slowest": [{"index": index, "seconds": seconds} for seconds, index in tally.slowest],
-        },
-    }
+    timing = Timing(
+        mean_seconds=tally.seconds / tally.checked,
+        slowest=[{"index": index, "seconds": seconds} for seconds, index in tally.slowest],
+    )
+    details: Json = {"schema": tally.schema.describe(), "timing": timing}
     # Chosen indices say nothing of the dataset's share of bad samples, and batches are not wrapped.
     if state.scope.config.scan.only is None and state.scope.info.style != "loader":
         details["forecast"] = forecast(state, groups)

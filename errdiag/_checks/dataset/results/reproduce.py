@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import shlex
 
-from errdiag._checks.dataset.state import Scope
+from errdiag._checks.dataset.state import ScanScope
 from errdiag._core.ranges import IndexSet
 from errdiag._core.redaction import redacted
 from errdiag._core.report import Finding
 from errdiag._settings import ScanConfig
 
 
-def reproduce_command(finding: Finding, scope: Scope, references: list[int]) -> str:
+def reproduce_command(finding: Finding, scope: ScanScope, references: list[int]) -> str:
     """`references` are ordinary samples, for a rule that needs a majority to compare with."""
     info, settings = scope.info, scope.config.scan
     words = ["errdiag", "scan", info.name]

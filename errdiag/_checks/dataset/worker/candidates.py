@@ -38,22 +38,22 @@ _MOST_SPLITS = 8
 _LOOKED_AT = 16
 
 
-class Evidence(enum.IntEnum):
+class Likelihood(enum.IntEnum):
     NONE = 0  # it cannot be a dataset
     DOUBTFUL = 1  # it could be, and is never taken unless it is named
     PLAIN = 2  # a list or array of samples, which may yet be only a dataset's index
     PROPER = 3
 
 
-def evidence_for(name: str, value: object) -> Evidence:
+def evidence_for(name: str, value: object) -> Likelihood:
     if not _is_dataset(value) or holds_code(value) or _is_training_state(value):
-        return Evidence.NONE
+        return Likelihood.NONE
     is_named_so = bool(_DATA_NAME.search(name))
     if _is_plain(value):
         if hasattr(value, "_fields"):  # a named tuple is one record
-            return Evidence.NONE
-        return Evidence.PLAIN if is_named_so or _holds_records(value) else Evidence.DOUBTFUL
-    return Evidence.PROPER if is_named_so or _is_made_for_data(value) else Evidence.DOUBTFUL
+            return Likelihood.NONE
+        return Likelihood.PLAIN if is_named_so or _holds_records(value) else Likelihood.DOUBTFUL
+    return Likelihood.PROPER if is_named_so or _is_made_for_data(value) else Likelihood.DOUBTFUL
 
 
 def is_dataset_class(cls: type) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from errdiag._checks.dataset.worker.candidates import Evidence, evidence_for, is_dataset_class
+from errdiag._checks.dataset.worker.candidates import Likelihood, evidence_for, is_dataset_class
 from errdiag._checks.dataset.worker.factories import call_factory, missing_arguments
 from errdiag._core.text import did_you_mean
 from errdiag._values.classes import has_dataset_methods
@@ -74,7 +74,7 @@ def _choose(module: ModuleType, place: str, arguments: dict[str, Any]) -> str:
     ready = [name for name in factories if not missing_arguments(names[name], arguments)]
     evidence = {name: evidence_for(name, value) for name, value in names.items()}
     candidates = _distinct(ready, names) or _dataset_like(module, names, evidence, factories)
-    if candidates and all(evidence[name] is Evidence.DOUBTFUL for name in candidates):
+    if candidates and all(evidence[name] is Likelihood.DOUBTFUL for name in candidates):
         raise ConfigError(
             f"{place} has no dataset: nothing shows that {' or '.join(candidates[:8])} is one",
             hint=f"If it is, name it, as in `errdiag scan {place}:{candidates[0]}`. If not, assign "
@@ -95,11 +95,11 @@ def _choose(module: ModuleType, place: str, arguments: dict[str, Any]) -> str:
 
 
 def _dataset_like(
-    module: ModuleType, names: dict[str, Any], evidence: dict[str, Evidence], factories: list[str]
+    module: ModuleType, names: dict[str, Any], evidence: dict[str, Likelihood], factories: list[str]
 ) -> list[str]:
     """Lists and arrays are often only a dataset's parts, and passing those would prove nothing."""
     objects = _distinct(sorted(filter(evidence.get, names), key=lambda n: -evidence[n]), names)
-    if proper := [name for name in objects if evidence[name] is Evidence.PROPER]:
+    if proper := [name for name in objects if evidence[name] is Likelihood.PROPER]:
         return proper
     classes = [
         name

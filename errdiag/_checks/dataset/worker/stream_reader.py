@@ -48,7 +48,7 @@ class StreamReader:
         """The items below index `end`."""
         pulse, seed = self._session.pulse, self._session.job.config.scan.seed
         index, iterator = self._first, None
-        streak, fate = _Streak(), StreamFate(None)
+        streak, fate = _RepeatedError(), StreamFate(None)
         pulse[WARMING_UP] = 1
         while end is None or index < end:
             pulse[POSITION] = index
@@ -72,7 +72,7 @@ class StreamReader:
             yield index, item, failed
             if failed is None:
                 if streak.last is not None:
-                    streak = _Streak()
+                    streak = _RepeatedError()
             elif iterator is None or loader_worker_death(failed):
                 self.death = f"the stream could not go on from index {index:,}"
                 return
@@ -114,7 +114,7 @@ class StreamReader:
         return Failure("stream-ended", self.death, hint=self._hint) if self.death else None
 
 
-class _Streak:
+class _RepeatedError:
     """The failures since the last item."""
 
     def __init__(self) -> None:
