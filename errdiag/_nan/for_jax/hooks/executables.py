@@ -86,7 +86,14 @@ def _follow_pmap() -> None:
 
     def xla_pmap_impl_lazy(function: Any, *operands: Any, **params: Any) -> Any:
         bodies.clear()
-        execute, observer = build(function, *operands, **params), current_observer()
+        built = build(function, *operands, **params)
+        if not isinstance(built, tuple):
+            return followed(built, operands, params)
+        execute, constants = built  # since 0.7; a call passes them before the operands
+        return followed(execute, operands, params, len(constants)), constants
+
+    def followed(execute: Any, operands: Any, params: dict[str, Any], constants: int = 0) -> Any:
+        observer = current_observer()
         if bodies:
             body = bodies.pop()
             observer.compiled(CompiledCall(body, params["name"], operands))
@@ -95,7 +102,7 @@ def _follow_pmap() -> None:
         if (jaxpr := _jaxprs.get(execute)) is None:
             observer.unseen(f"the pmap of {params['name']}")
         elif traces.is_intercepting():
-            return lambda *given: traces.run_intercepted(jaxpr, given)
+            return lambda *given: traces.run_intercepted(jaxpr, given[constants:])
         else:
             observer.before(CompiledCall(jaxpr, params["name"], operands))
         return functools.partial(execute)  # given the executable itself, JAX would call it from C++
@@ -129,7 +136,9 @@ def _locate_backward_rules() -> None:
     sources = sys.modules["jax._src.source_info_util"]
     if hasattr(sources, "extend_traceback"):
         return
-    transpose, state = ad.primitive_transposes[ad.custom_lin_p], sources._source_info_context
+    is_plain = ad.custom_lin_p in ad.primitive_transposes
+    transposes = ad.primitive_transposes if is_plain else ad.fancy_transposes
+    transpose, state = transposes[ad.custom_lin_p], sources._source_info_context
 
     def located(*args: Any, **params: Any) -> Any:
         before = state.context
@@ -142,4 +151,4 @@ def _locate_backward_rules() -> None:
         finally:
             state.context = before
 
-    ad.primitive_transposes[ad.custom_lin_p] = located
+    transposes[ad.custom_lin_p] = located

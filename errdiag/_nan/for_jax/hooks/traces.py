@@ -20,6 +20,7 @@ _set_current_trace, _take_current_trace = (
     for name in ("set_current_trace", "take_current_trace")
 )
 _set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.set_mesh
+_NO_MESH = getattr(sys.modules["jax._src.mesh"], "empty_concrete_mesh", None)
 
 _intercepting: dict[int, Any] = {}  # the trace, by thread
 
@@ -29,7 +30,7 @@ def without_mesh() -> Iterator[None]:
     """Leave the replay's trace, and the user's mesh, to run operations of our own."""
     with jax.core.eval_context(), contextlib.ExitStack() as stack:
         if not jax.sharding.get_abstract_mesh().empty:
-            before = _set_mesh(None)
+            before = _set_mesh(_NO_MESH)
             if isinstance(before, jax.sharding.Mesh | None):  # older releases return the mesh
                 stack.callback(_set_mesh, before)
             else:
