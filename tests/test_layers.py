@@ -8,8 +8,8 @@ from command import ROOT
 #: A room imports only those before it. errors and _core are one: each uses the other's files.
 ROOMS = [
     *("_version", "_core", "_settings", "_gate", "_diagnose", "_values", "_nan", "_processes"),
-    *("_probes", "_checks.steps", "_checks.dataset", "_checks.checkpoint", "_checks.logs"),
-    *("_wrappers", "_render", "_api", "_cli", "__main__", "__init__"),
+    *("_probes", "_blame", "_checks.steps", "_checks.dataset", "_checks.checkpoint"),
+    *("_checks.logs", "_wrappers", "_render", "_api", "_cli", "__main__", "__init__"),
 ]
 PACKAGE = ROOT / "errdiag"
 FILES = {

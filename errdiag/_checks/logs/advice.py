@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from errdiag._blame.events import NextCommand
 from errdiag._core.failure import Failure, Location
 from errdiag._diagnose.classify import diagnose
 from errdiag._diagnose.stacks import display_path, looks_like_library
@@ -20,7 +21,7 @@ _CHECKPOINT_PATH = re.compile(
     r"""|(?:checkpoint|ckpt)[^\s'")/]{0,100}/[^\s'")]{1,200})"""
 )
 _SHARD = re.compile(r"/(?:[^/]+\.distcp|\.metadata|[^/]+-of-\d+\.\w+)$")
-_SCAN_ANY = "errdiag scan DATASET.py"
+_PLACEHOLDERS = {"scan": "DATASET.py", "check-ckpt": "CHECKPOINT"}
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
 _LOADS_DATA = re.compile(r"torch/utils/data/|/grain/|/webdataset/|/datasets/")
 
@@ -35,8 +36,8 @@ _OUTSIDE_DATASETS = {
 }
 
 
-def next_command(failure: Failure, frames: Sequence[Location]) -> str | None:
-    """`frames` is the whole stack. Capitals stand for what the log does not tell."""
+def next_command(failure: Failure, frames: Sequence[Location]) -> NextCommand | None:
+    """The command for a failure whose whole stack is `frames`, if there is one."""
     diagnosis = diagnose(failure.exception_type or "", failure.message)
     if diagnosis.category in ("out_of_memory", "hardware", "network", "timer", "syntax"):
         return None
@@ -48,28 +49,24 @@ def next_command(failure: Failure, frames: Sequence[Location]) -> str | None:
         if frame.function in _DATASET_METHODS and not looks_like_library(frame.file)
     ]
     if in_dataset:
-        return f"errdiag scan {shlex.quote(display_path(in_dataset[0].file))}"
+        return NextCommand("scan", display_path(in_dataset[0].file))
     if diagnosis.kind == "checkpoint-damaged" or any(
         _LOADS_CHECKPOINT.search(f"{frame.file} {frame.function}") for frame in frames
     ):
         path = _CHECKPOINT_PATH.search(failure.message[:400])
-        whole = path and _SHARD.sub("", path[0])
-        return f"errdiag check-ckpt {shlex.quote(whole) if whole else 'CHECKPOINT'}"
+        return NextCommand("check-ckpt", _SHARD.sub("", path[0]) if path else None)
     if failure.cause and diagnosis.category is None:
         diagnosis = diagnose(failure.cause.exception_type, failure.cause.message)
     is_bad_data = diagnosis.category == "data" and failure.exception_type != "ValueError"
     if is_bad_data or any(_LOADS_DATA.search(frame.file) for frame in frames):
-        return _SCAN_ANY
+        return NextCommand("scan")
     return None
 
 
-def general_hint(failure: Failure, command: str | None, *, was_outlived: bool) -> str | None:
+def general_hint(failure: Failure, command: NextCommand | None, was_outlived: bool) -> str | None:
     """A hint in place of the exception type's own, which takes the code to be reading a sample."""
-    is_in_dataset = (
-        command is not None
-        and command.startswith("errdiag scan ")
-        and (command != _SCAN_ANY or failure.exception_type not in _OUTSIDE_DATASETS)
-    )
+    is_general = failure.exception_type in _OUTSIDE_DATASETS
+    is_in_dataset = command and command.name == "scan" and (command.target or not is_general)
     if failure.rule != "exception" or failure.hint or is_in_dataset:
         return None
     diagnosis = diagnose(failure.exception_type or "", failure.message)
@@ -80,9 +77,15 @@ def general_hint(failure: Failure, command: str | None, *, was_outlived: bool) -
     return _OUTSIDE_DATASETS.get(failure.exception_type or "")
 
 
-def as_advice(command: str) -> str:
-    if command.startswith("errdiag check-ckpt"):
-        return f"run `{command}` to see what is wrong with the checkpoint"
-    if command == _SCAN_ANY:
-        return f"if a sample is to blame, `{command}` lists every bad one"
-    return f"run `{command}` to list every bad sample"
+def command_line(command: NextCommand) -> str:
+    """Capitals stand for a target that the log does not tell."""
+    return f"errdiag {command.name} {shlex.quote(command.target or _PLACEHOLDERS[command.name])}"
+
+
+def as_advice(command: NextCommand) -> str:
+    line = command_line(command)
+    if command.name == "check-ckpt":
+        return f"run `{line}` to see what is wrong with the checkpoint"
+    if command.target is None:
+        return f"if a sample is to blame, `{line}` lists every bad one"
+    return f"run `{line}` to list every bad sample"

@@ -7,12 +7,14 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 
+from errdiag._blame.verdict import Verdict
+from errdiag._checks.logs.advice import command_line
+from errdiag._checks.logs.events import judge_logs
 from errdiag._checks.logs.findings import findings_of
 from errdiag._checks.logs.headline import headline, unfinished_headline
-from errdiag._checks.logs.judging.blame import Verdict, judge
-from errdiag._checks.logs.judging.unfinished import unfinished
 from errdiag._checks.logs.reading.job import JobLogs
 from errdiag._checks.logs.reading.sources import STDIN
+from errdiag._checks.logs.unfinished import unfinished
 from errdiag._core.failure import Json
 from errdiag._core.monitor import Monitor, Progress
 from errdiag._core.report import Finding, Refusal, Report
@@ -84,7 +86,7 @@ class _Display:
             return
         job, started = self._job, time.monotonic()
         if job.lines != self._judged_lines and started >= self._next_judgement:
-            self._findings, self._judged_lines = findings_of(judge(job.logs)), job.lines
+            self._findings, self._judged_lines = findings_of(judge_logs(job.logs)), job.lines
             self._next_judgement = started + 10 * (time.monotonic() - started)
         sources = [reader.source for reader in job.readers]
         done = sum(source.position for source in sources)
@@ -116,9 +118,9 @@ def _nothing_to_read(job: JobLogs) -> ConfigError:
 
 
 def _report(job: JobLogs, signal: int | None, *, running: bool) -> Report:
-    verdict = judge(job.logs)
+    verdict = judge_logs(job.logs)
     findings = findings_of(verdict)
-    failed = len({(record.log, record.number) for record in verdict.records if record.is_fatal})
+    failed = len({(case.output, case.position) for case in verdict.fatal})
     lead = headline(verdict, findings)
     if not (failed or running or signal or job.damage()) and (short := unfinished(job.logs)):
         findings, failed, lead = [short, *findings], 1, unfinished_headline(short)
@@ -128,7 +130,7 @@ def _report(job: JobLogs, signal: int | None, *, running: bool) -> Report:
         unit="line",
         checked=job.lines,
         failed=failed,
-        not_checked=list(_blind_spots(job, has_died=bool(failed))),
+        not_checked=list(_not_checked(job, has_died=bool(failed))),
         headline=lead,
         findings=findings,
         details={"logs": _details(job, verdict)},
@@ -146,20 +148,21 @@ def _report(job: JobLogs, signal: int | None, *, running: bool) -> Report:
 
 def _details(job: JobLogs, verdict: Verdict) -> Json:
     root = verdict.root
+    command = root.event.next_command if root else None
     return {
         "files": [{"path": r.log.path, "lines": r.skimmer.lines} for r in job.readers],
-        "finished": any(log.vitals.finished for log in job.logs),
-        "next_command": root.incident.next_command if root else None,
+        "finished": any(log.liveness.finished for log in job.logs),
+        "next_command": command_line(command) if command else None,
         "doubts": list(dict.fromkeys(root.doubts)) if root else [],
     }
 
 
-def _blind_spots(job: JobLogs, *, has_died: bool) -> Iterator[str]:
+def _not_checked(job: JobLogs, *, has_died: bool) -> Iterator[str]:
     if job.skipped:
         yield f"{counted(len(job.skipped), 'binary file')}, such as {job.skipped[0]}."
     if forgotten := sum(log.forgotten for log in job.logs):
         yield f"{counted(forgotten, 'further failure')}, of too many kinds to keep."
-    if not has_died and not any(log.vitals.finished for log in job.logs):
+    if not has_died and not any(log.liveness.finished for log in job.logs):
         yield (
             "whether the job finished, which the logs do not say. One that hangs, or is killed "
             "with its launcher, leaves no trace."

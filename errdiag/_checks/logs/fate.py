@@ -2,58 +2,46 @@
 
 from __future__ import annotations
 
-import enum
-
-from errdiag._checks.logs.incident import Gravity, Incident
+from errdiag._blame.events import Fate, Finality
+from errdiag._checks.logs.incident import Incident
+from errdiag._checks.logs.parsers.liveness import CONVINCING_STEPS, Liveness
 from errdiag._checks.logs.parsers.roster import Roster
-from errdiag._checks.logs.parsers.vitals import CONVINCING_BEATS, Vitals
 from errdiag._diagnose.stacks import looks_like_library
 
 
-class Fate(enum.Enum):
-    DIED = enum.auto()
-    OPEN = enum.auto()  # it need not have been fatal, but no sign of life follows
-    PRESUMED = enum.auto()  # survived, unless the job then died and nothing else explains that
-    SURVIVED = enum.auto()
-    RESTARTED = enum.auto()
-
-
-LIVED = (Fate.PRESUMED, Fate.SURVIVED, Fate.RESTARTED)
-
-
-def fate_of(incident: Incident, vitals: Vitals, roster: Roster) -> Fate:
-    line, then = incident.line, incident.pulse
-    now = vitals.pulse(line.speaker)
-    beats, own_beats = now.beats - then.beats, now.own_beats - then.own_beats
+def fate_of(incident: Incident, liveness: Liveness, roster: Roster) -> Fate:
+    line, then = incident.line, incident.activity
+    now = liveness.activity(line.speaker)
+    steps, own_steps = now.steps - then.steps, now.own_steps - then.own_steps
     has_finished = now.finishes > then.finishes
-    buffer = incident.buffer or (0 if then.beats else incident.early_buffer)
-    if buffer and not has_finished and vitals.may_be_flushed(line.number, buffer):
-        beats = own_beats = 0
-    if incident.gravity is Gravity.IGNORED:
+    buffer = incident.buffer or (0 if then.steps else incident.early_buffer)
+    if buffer and not has_finished and liveness.may_be_flushed(line.number, buffer):
+        steps = own_steps = 0
+    if incident.finality is Finality.IGNORED:
         return Fate.SURVIVED
-    if incident.gravity <= Gravity.REPORTED and beats >= CONVINCING_BEATS:
+    if incident.finality <= Finality.REPORTED and steps >= CONVINCING_STEPS:
         return Fate.SURVIVED
-    if line.number < vitals.restart_line and vitals.went_on_after_restart:
+    if line.number < liveness.restart_line and liveness.went_on_after_restart:
         return Fate.RESTARTED
-    if incident.gravity <= Gravity.REPORTED:
-        if own_beats >= 1 and not roster.is_shared(line.speaker):
+    if incident.finality <= Finality.REPORTED:
+        if own_steps >= 1 and not roster.is_shared(line.speaker):
             return Fate.SURVIVED
-        return Fate.PRESUMED if own_beats >= 1 or has_finished or vitals.finished else Fate.OPEN
-    if line.number < vitals.relaunch_line:
+        return Fate.PRESUMED if own_steps >= 1 or has_finished or liveness.finished else Fate.OPEN
+    if line.number < liveness.relaunch_line:
         return Fate.PRESUMED
     # Other ranks may train on for a while, and only a restart brings this one back.
-    if incident.role == "stop" or incident.retold or incident.who != incident.who.channel:
-        is_handled = incident.logged and incident.gravity is Gravity.UNCAUGHT
-        return Fate.PRESUMED if is_handled and beats >= CONVINCING_BEATS else Fate.DIED
+    if incident.role == "stop" or incident.relayed or incident.who != incident.who.channel:
+        is_handled = incident.logged and incident.finality is Finality.UNCAUGHT
+        return Fate.PRESUMED if is_handled and steps >= CONVINCING_STEPS else Fate.DIED
     if incident.role == "exit" and incident.who != line.speaker:
         return Fate.DIED
-    if incident.logged and not incident.flushes_late and own_beats >= 1:
-        return Fate.SURVIVED if own_beats >= CONVINCING_BEATS else Fate.PRESUMED
-    if then.beats and not vitals.carried_on_past(line.number):
+    if incident.logged and not incident.flushes_late and own_steps >= 1:
+        return Fate.SURVIVED if own_steps >= CONVINCING_STEPS else Fate.PRESUMED
+    if then.steps and not liveness.carried_on_past(line.number):
         return Fate.DIED  # the script went on to its next command
-    if has_finished and own_beats >= 1:
+    if has_finished and own_steps >= 1:
         return Fate.PRESUMED
-    if own_beats >= CONVINCING_BEATS and not _may_be_older_output(incident):
+    if own_steps >= CONVINCING_STEPS and not _may_be_older_output(incident):
         return Fate.PRESUMED
     return Fate.DIED
 
@@ -64,4 +52,4 @@ def _may_be_older_output(incident: Incident) -> bool:
     is_optional_import = failure.exception_type in ("ImportError", "ModuleNotFoundError") or (
         failure.locations and looks_like_library(failure.locations[0].file)
     )
-    return incident.flushes_late or not (incident.pulse.beats or is_optional_import)
+    return incident.flushes_late or not (incident.activity.steps or is_optional_import)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from errdiag._blame.case import Case
+from errdiag._blame.silence import JobRanks
+from errdiag._blame.verdict import Verdict
 from errdiag._checks.logs.advice import as_advice
-from errdiag._checks.logs.judging.blame import Verdict
-from errdiag._checks.logs.judging.record import Record
-from errdiag._checks.logs.judging.silence import Roll
 from errdiag._checks.logs.lines import start_of
 from errdiag._core.ranges import IndexSet, format_ranges
 from errdiag._core.report import Finding
@@ -29,13 +29,13 @@ _STOPS = {
 def headline(verdict: Verdict, findings: list[Finding]) -> str:
     if root := verdict.root:
         return f"{_what_happened(root, findings[0])}; {_next_step(root, findings[0])}."
-    if verdict.rivals:
+    if verdict.candidates:
         return (
-            f"No root cause stands out: {counted(len(verdict.rivals), 'failure')} could each have "
-            "come first, and the logs have no times to order them by."
+            f"No root cause stands out: {counted(len(verdict.candidates), 'failure')} could each "
+            "have come first, and the logs have no times to order them by."
         )
     if any(finding.severity == "error" for finding in findings):
-        return f"No root cause stands out: {_why_none(verdict.roll)}."
+        return f"No root cause stands out: {_why_none(verdict.ranks)}."
     if survived := sum(finding.count for finding in findings):
         return f"No fatal failure was found; the job outlived {counted(survived, 'failure')}."
     return "No failure was found."
@@ -48,7 +48,7 @@ def unfinished_headline(finding: Finding) -> str:
     )
 
 
-def _what_happened(root: Record, finding: Finding) -> str:
+def _what_happened(root: Case, finding: Finding) -> str:
     detail = finding.message.partition("\nLast error:\n")[2]  # NCCL's first line says little
     message = one_line((detail or finding.message).partition("\n")[0]).rstrip(".")
     if len(message) > _MESSAGE_CHARACTERS:
@@ -62,17 +62,18 @@ def _what_happened(root: Record, finding: Finding) -> str:
         return message + (f" on {_named(ranks)}" if ranks else "")
     if root.role == "stop":
         return _STOPS.get(root.kind, message) + where
-    if finding.rule in ("crash", "hang") and not root.incident.has_traceback:
-        verb = ("were " if len(ranks) > 1 else "was ") if message.startswith("Killed") else ""
+    if finding.rule in ("crash", "hang") and not root.event.has_traceback:
+        was_killed = (root.event.exit_code or 0) < 0
+        verb = ("were " if len(ranks) > 1 else "was ") if was_killed else ""
         return f"{who} {verb}{_uncapitalised(message)}"
     what = f" with {finding.exception_type}" if finding.exception_type else ""
     when = " first" + ("," if what else "") if len(ranks) == 1 else ""
     return f"{who} failed{when}{what}{where}" + (f" ({message})" if message else "")
 
 
-def _next_step(root: Record, finding: Finding) -> str:
+def _next_step(root: Case, finding: Finding) -> str:
     """A hint ends with what to do."""
-    if command := root.incident.next_command:
+    if command := root.event.next_command:
         return as_advice(command)
     *earlier, last = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint.rstrip("."))
     step = _uncapitalised(last.partition("; ")[0])
@@ -81,13 +82,13 @@ def _next_step(root: Record, finding: Finding) -> str:
     return step
 
 
-def _why_none(roll: Roll) -> str:
+def _why_none(ranks: JobRanks) -> str:
     lead = "the ranks that failed only waited for another, or saw it vanish"
-    if absent := roll.silent - roll.present:
+    if absent := ranks.silent - ranks.present:
         return f"{lead}, so add the output of {_named(absent)}"
-    if roll.victims and roll.silent:
-        return f"{lead}, and it may be any of {_named(roll.silent)}"
-    if len(roll.victims) > 1:
+    if ranks.victims and ranks.silent:
+        return f"{lead}, and it may be any of {_named(ranks.silent)}"
+    if len(ranks.victims) > 1:
         return f"{lead}; if every rank is in these logs, suspect the network"
     return f"{lead}, so add the other ranks' output"
 

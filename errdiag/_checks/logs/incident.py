@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import enum
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from errdiag._blame.events import Observation
 from errdiag._checks.logs.lines import NOBODY, Line, Speaker, start_of
-from errdiag._core.failure import Failure, Location
-from errdiag._diagnose.classify.signature import Role
+from errdiag._core.failure import Location
+from errdiag._core.report import Evidence
 from errdiag._diagnose.stacks import display_path, looks_like_library
 
 MESSAGE_CHARACTERS = 1000
 
 _QUOTED = 200
 _LAUNCHER_SCRIPT = re.compile(r"/bin/[\w-]+$")
-_SHRUG = re.compile(
+_GOES_ON = re.compile(
     r"(?i)\b(?:retry|try(?:ing)? again|continuing|skipping|ignor|falling back|reducing|non-fatal)"
 )
 RUN_FAILED = (
     r"\b(?:train(?:ing)?|run|job|experiment)(?: loop| run)?(?: has)? (?:failed|crashed|aborted)"
     r"(?!.*\b(?:retry|restart|resum|continu))"
 )
-_DESPAIR = re.compile(
+_GIVES_UP = re.compile(
     r"(?i)giving up|gave up|\baborting\b|\bexiting\b|\bnot (?:retry|continu)|no more retr"
     r"|retr\w+ (?:limit|budget)|retr\w+ exhausted|(?:cannot|can't|unable to) continue"
     rf"|{RUN_FAILED}"
 )
 #: Text that only speaks of a failure: advice, a setting, or what a model was asked or answered.
-_HEARSAY = re.compile(
+_MENTION = re.compile(
     r"(?i)\bif (?:you|we|it)\b|\bwhen (?:we|you)\b|\bin case\b|\bon_\w+=|\bhandler for\b"
     r"|\b(?:prompt|generated|completion|question|answer|tip)s?['\"]?:"
 )
@@ -40,50 +40,31 @@ _OWN_RANK = re.compile(
 )
 
 
-class Gravity(enum.IntEnum):
-    """How strongly its form says that the process ended there."""
-
-    IGNORED = 0  # Python itself went on: "Exception ignored in"
-    MILD = 1  # logged as a warning
-    REPORTED = 2  # caught and printed, or a message that may precede an exit or a retry
-    UNCAUGHT = 3  # it reached the top of the script
-    FATAL = 4  # a signal, or a launcher's word
-
-
-class Pulse(NamedTuple):
+class Activity(NamedTuple):
     """A log's signs of life up to some line. Those since an incident are a difference of two."""
 
-    beats: float = 0  # steps of training
-    own_beats: float = 0  # those of one speaker
+    steps: float = 0  # steps of training
+    own_steps: float = 0  # those of one speaker
     finishes: int = 0
 
 
 @dataclass(kw_only=True)
-class Incident:
-    failure: Failure
-    role: Role | Literal["exit"] = "fault"  # exit: a launcher or a shell saw a process end
-    gravity: Gravity
-    evidence: list[Line]  # the first is where it stands in the log
+class Incident(Observation):
+    lines: list[Line]  # its evidence; the first is where it stands in the log
     who: Speaker = NOBODY  # the failed process, which a launcher's line names but does not prefix
-    pulse: Pulse = field(default_factory=Pulse)
-    time: float | None = None
-    host: str | None = None  # as a launcher names it
-    count: int = 1
-    exit_code: int | None = None  # negative for a signal
-    has_traceback: bool = False
+    activity: Activity = field(default_factory=Activity)
     logged: bool = False  # a logger's line introduced it
-    retold: bool = False  # a launcher or a driver repeats what a worker may have printed
-    first_seen: bool = False  # the launcher names it as the first failure that it observed
     flushes_late: bool = False  # buffered output from before the failure may follow it
     buffer: int = 0  # if it seems to end the run, the bytes of older output that may follow it
     early_buffer: int = 0  # the same, if no step precedes it
-    collective: str | None = None  # the one in which it timed out
-    next_command: str | None = None
-    doubts: list[str] = field(default_factory=list)
 
     @property
     def line(self) -> Line:
-        return self.evidence[0]
+        return self.lines[0]
+
+
+def evidence_at(path: str, line: Line) -> Evidence:
+    return Evidence(path, line.number, line.text)
 
 
 def quoted(line: Line) -> Line:
@@ -101,19 +82,19 @@ def with_named_rank(speaker: Speaker, text: str) -> Speaker:
     return speaker
 
 
-def is_shrug(text: str) -> bool:
+def says_it_goes_on(text: str) -> bool:
     """Whether the program says that it will carry on."""
-    return _SHRUG.search(text, 0, 400) is not None and not is_despair(text)
+    return _GOES_ON.search(text, 0, 400) is not None and not says_it_gives_up(text)
 
 
-def is_despair(text: str) -> bool:
+def says_it_gives_up(text: str) -> bool:
     """Whether the program says that it stops here."""
-    return _DESPAIR.search(text, 0, 400) is not None
+    return _GIVES_UP.search(text, 0, 400) is not None
 
 
-def is_hearsay(lead: str) -> bool:
+def only_mentions(lead: str) -> bool:
     """Whether `lead` shows that the failure named after it did not happen."""
-    return _HEARSAY.search(lead, 0, 400) is not None
+    return _MENTION.search(lead, 0, 400) is not None
 
 
 def user_locations(stack: Iterable[Location], depth: int) -> tuple[Location, ...]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from errdiag._checks.logs.incident import Pulse
+from errdiag._checks.logs.incident import Activity
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._core.failure import Location
 
@@ -56,7 +56,7 @@ class Chain:
     blocks: list[Block] = field(default_factory=lambda: [Block()])
     has_header: bool = True
     indent: int | None = None
-    pulse: Pulse = field(default_factory=Pulse)
+    activity: Activity = field(default_factory=Activity)
     last: Line | None = None
     last_tick: int = 0
     size: int = 0  # about the bytes that it holds
@@ -68,7 +68,7 @@ class Chain:
     room: int = 0  # what the last line of its message left of that width
     box_text: str | None = None  # a frame's heading, which may be wrapped over several lines
     is_interleaved: bool = False
-    retold_of: Speaker | None = None  # the rank under which torchrun's summary quotes it
+    relayed_for: Speaker | None = None  # the rank under which torchrun's summary quotes it
 
     @property
     def block(self) -> Block:

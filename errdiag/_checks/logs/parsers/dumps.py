@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from errdiag._blame.events import Finality
 from errdiag._checks.logs.advice import next_command
-from errdiag._checks.logs.incident import Gravity, Incident, Pulse, quoted, user_locations
+from errdiag._checks.logs.incident import Activity, Incident, quoted, user_locations
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker
 from errdiag._checks.logs.parsers.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._core.failure import Failure, Location
@@ -31,7 +32,7 @@ class _Dump:
     start: Line
     reason: str | None  # None for a timeout
     last_number: int
-    pulse: Pulse
+    activity: Activity
     frames: list[Location] = field(default_factory=list)  # innermost first
     has_current: bool = False
     is_chosen: bool = True  # the thread being read
@@ -39,7 +40,7 @@ class _Dump:
 
 class Dumps:
     def __init__(
-        self, depth: int, on_start: Callable[[Line], Pulse], on_close: Callable[[Incident], None]
+        self, depth: int, on_start: Callable[[Line], Activity], on_close: Callable[[Incident], None]
     ) -> None:
         self._depth = depth
         self._on_start = on_start
@@ -89,10 +90,10 @@ class Dumps:
             return Incident(
                 failure=Failure("hang", dump.start.text.strip(), locations=locations, hint=_STUCK),
                 role="timeout" if waits else "fault",
-                gravity=Gravity.REPORTED,
-                evidence=[quoted(dump.start)],
+                finality=Finality.REPORTED,
+                lines=[quoted(dump.start)],
                 who=dump.start.speaker,
-                pulse=dump.pulse,
+                activity=dump.activity,
                 has_traceback=True,
             )
         reason = dump.reason.strip()
@@ -106,7 +107,7 @@ class Dumps:
             incident.failure = dataclasses.replace(incident.failure, hint=hint)
         # An abort follows the message of whatever called it.
         incident.role, incident.has_traceback = "symptom" if signal == 6 else "fault", True
-        incident.pulse, incident.time = dump.pulse, dump.start.time
+        incident.activity, incident.time = dump.activity, dump.start.time
         incident.next_command = next_command(incident.failure, dump.frames[::-1])
         return incident
 

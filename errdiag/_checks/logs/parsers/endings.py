@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from errdiag._checks.logs.incident import Gravity, Incident, quoted
+from errdiag._blame.exits import exit_failure
+from errdiag._checks.logs.incident import Incident, quoted
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._core.failure import Failure
-from errdiag._diagnose.classify.system_faults import SIGNALS, SIGNATURES
+from errdiag._diagnose.classify.system_faults import SIGNALS
 
 #: strsignal's names, which shells, srun and faulthandler print.
 SIGNAL_NUMBERS = {
@@ -22,29 +23,12 @@ SIGNAL_NUMBERS = {
     **{name.lower(): number for number, (name, _) in SIGNALS.items()},
 }
 
-_UNEXPLAINED = (
-    "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
-    "error in another file."
-)
-
 
 def exit_incident(code: int, who: Speaker, line: Line) -> Incident:
     """`code` is negative for a signal; a shell adds 128 to it instead."""
     code = 128 - code if code - 128 in SIGNALS else code
-    if code < 0:
-        name, hint = SIGNALS.get(-code, (f"signal {-code}", "Find what sent the signal."))
-        failure = Failure("crash", f"Killed by {name}.", kind=name, hint=hint)
-    else:
-        failure = Failure(
-            "crash", f"Exited with code {code}.", kind=f"exit {code}", hint=_UNEXPLAINED
-        )
     return Incident(
-        failure=failure,
-        role="exit",
-        gravity=Gravity.FATAL,
-        evidence=[quoted(line)],
-        who=who,
-        exit_code=code,
+        failure=exit_failure(code), role="exit", lines=[quoted(line)], who=who, exit_code=code
     )
 
 
@@ -55,10 +39,4 @@ def stop_incident(signal: int, line: Line) -> Incident:
     failure = Failure(
         "job-stopped", f"The job got {name}.", kind="signal", category=category, hint=hint
     )
-    return Incident(failure=failure, role="stop", gravity=Gravity.FATAL, evidence=[quoted(line)])
-
-
-def memory_kill() -> Failure:
-    row = next(row for row in SIGNATURES if row.kind == "memory-kill")
-    message = "Killed for using too much memory."
-    return Failure("crash", message, kind=row.kind, category=row.category, hint=row.hint)
+    return Incident(failure=failure, role="stop", lines=[quoted(line)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from errdiag._checks.logs.incident import RUN_FAILED, Incident, is_despair, is_shrug
+from errdiag._checks.logs.incident import RUN_FAILED, Incident, says_it_gives_up, says_it_goes_on
 from errdiag._core.failure import Location
 from errdiag._diagnose.stacks import looks_like_library
 
@@ -32,12 +32,12 @@ _FAULTS_OF_A_STEP = ("out_of_memory", "compute")
 
 def weigh_message(incident: Incident, words: str, level: str | None) -> None:
     """Set the buffers of an incident that was logged with these words."""
-    if is_shrug(words):
+    if says_it_goes_on(words):
         return
     if _ENDS_THE_RUN.search(words, 0, 400):
         incident.buffer = _LARGEST_BUFFER
     elif level == "F" or (
-        level != "W" and (is_despair(words) or incident.failure.category in _FAULTS_OF_A_STEP)
+        level != "W" and (says_it_gives_up(words) or incident.failure.category in _FAULTS_OF_A_STEP)
     ):
         incident.early_buffer = _USUAL_BUFFER
 
@@ -47,7 +47,7 @@ def weigh_traceback(
 ) -> None:
     """The same for a traceback, whose first frame is the one that caught the exception."""
     weigh_message(incident, words, level)
-    if incident.buffer or not frames or level == "W" or is_shrug(words):
+    if incident.buffer or not frames or level == "W" or says_it_goes_on(words):
         return
     if level != "F" and _ABOUT_A_BATCH.search(words, 0, 400):
         return  # only a handler inside the loop knows of one

@@ -24,8 +24,8 @@ def likeliest_first(chains: list[Chain], text: str) -> list[Chain]:
         return sorted(chains, key=lambda c: (c.in_message, not c.wants_source, c.last_tick))
     callers = {(at.file, at.line) for chain in chains for at in chain.block.frames[-9:-1]}
     signature = find_signature(text)
-    is_echo = signature is not None and signature.role in ("lost-peer", "timeout")
-    return sorted(chains, key=lambda chain: _as_raiser(chain, is_echo, callers))
+    is_victim = signature is not None and signature.role in ("lost-peer", "timeout")
+    return sorted(chains, key=lambda chain: _as_raiser(chain, is_victim, callers))
 
 
 def _as_caller(chain: Chain, file: str, line: int, function: str) -> tuple[float, ...]:
@@ -48,11 +48,11 @@ def _as_caller(chain: Chain, file: str, line: int, function: str) -> tuple[float
     )
 
 
-def _as_raiser(chain: Chain, is_echo: bool, callers: set[tuple[str, int]]) -> tuple[int, ...]:
+def _as_raiser(chain: Chain, is_victim: bool, callers: set[tuple[str, int]]) -> tuple[int, ...]:
     """A rank that lost its peer was in a collective; a frame that calls on elsewhere is no end."""
     frames = chain.block.frames
     goes_on = not frames or (frames[-1].file, frames[-1].line) in callers
-    fits = ends_in_collective(frames) == is_echo
+    fits = ends_in_collective(frames) == is_victim
     return chain.in_message, goes_on, not fits, -len(frames), -chain.last_tick
 
 

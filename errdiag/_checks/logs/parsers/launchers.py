@@ -7,16 +7,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from errdiag._checks.logs.incident import Gravity, Incident, is_hearsay, is_shrug
+from errdiag._blame.events import MOST_RANKS, Finality
+from errdiag._blame.exits import memory_kill
+from errdiag._checks.logs.incident import Incident, only_mentions, says_it_goes_on
 from errdiag._checks.logs.lines import NOBODY, Line, Speaker
-from errdiag._checks.logs.parsers.endings import (
-    SIGNAL_NUMBERS,
-    exit_incident,
-    memory_kill,
-    stop_incident,
-)
-from errdiag._checks.logs.parsers.roster import MOST_RANKS, Roster
-from errdiag._checks.logs.parsers.vitals import Vitals
+from errdiag._checks.logs.parsers.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
+from errdiag._checks.logs.parsers.liveness import Liveness
+from errdiag._checks.logs.parsers.roster import Roster
 
 PHRASES = (
     *("exitcode", "exit code", "with code", "return code", "exit status", "return status"),
@@ -81,16 +78,16 @@ class SummaryEntry:
 
 
 class Launchers:
-    def __init__(self, roster: Roster, vitals: Vitals) -> None:
+    def __init__(self, roster: Roster, liveness: Liveness) -> None:
         self._roster = roster
-        self._vitals = vitals
+        self._liveness = liveness
         self._signalled: set[tuple[object, int]] = set()  # by a launcher that was cleaning up
         self._agents: set[tuple[object, str | None]] = set()  # that have seen a failure
         self._entries: dict[Speaker, SummaryEntry] = {}
         self._step_is_ending = self._has_lost_task = False
         self._mpi_task: int | None = None  # whose exit code mpirun's next line gives
 
-    def retold_rank(self, speaker: Speaker) -> Speaker | None:
+    def relayed_rank(self, speaker: Speaker) -> Speaker | None:
         """The process of which a traceback in torchrun's summary would be."""
         entry = self._entries.get(speaker)
         return entry.who if entry else None
@@ -123,7 +120,7 @@ class Launchers:
         if "failed (exitcode" in lowered and (match := _TORCHRUN_FAILED.search(lowered)):
             self._roster.has_launcher = True
             agent = (speaker.node, match["agent"])
-            self._vitals.launcher_saw_failure(line, again=agent in self._agents)
+            self._liveness.launcher_saw_failure(line, again=agent in self._agents)
 
             # Older releases print no pid, and then two nodes' agents may look alike.
             if len(self._agents) < MOST_RANKS and (match["agent"] or speaker != NOBODY):
@@ -169,7 +166,7 @@ class Launchers:
         who = entry.who = (entry.who or line.speaker)._replace(pid=pid)
         self._roster.has_launcher = True
         self._roster.introduce(who, line)
-        self._vitals.tear_down(line)
+        self._liveness.tear_down(line)
         was_signalled = (who.node, pid) in self._signalled
         if not entry.is_first and (code == -15 or (code == -9 and not self._signalled)):
             return []  # the launcher's doing, even if its line about that is cut off
@@ -178,14 +175,14 @@ class Launchers:
         incident = exit_incident(code, who, line)
         incident.first_seen, incident.time, incident.host = entry.is_first, entry.time, entry.host
         # A handler of the launcher's SIGTERM may exit with any code, or crash.
-        incident.retold = was_signalled and not entry.is_first
+        incident.relayed = was_signalled and not entry.is_first
         return [incident]
 
     def _deepspeed(self, line: Line, lowered: str) -> list[Incident] | None:
         if "return code" not in lowered or not (match := _DEEPSPEED_EXIT.search(lowered)):
             return None
         self._roster.has_launcher = True
-        self._vitals.tear_down(line)
+        self._liveness.tear_down(line)
         # The command shown is always the last rank's, whichever of them failed.
         return [exit_incident(int(match[1]), line.speaker, line)] if int(match[1]) else []
 
@@ -193,7 +190,7 @@ class Launchers:
         if "child process" not in lowered or not (match := _LIGHTNING_EXIT.search(lowered)):
             return None
         self._roster.has_launcher = True
-        self._vitals.tear_down(line)
+        self._liveness.tear_down(line)
         incident = exit_incident(int(match[2]), line.speaker._replace(rank=int(match[1])), line)
         incident.first_seen = True
         return [incident]
@@ -209,7 +206,7 @@ class Launchers:
         how = match[3].removesuffix(" (core dumped)").strip()
         number = re.fullmatch(r"exited with exit code (\d{1,3})", how)
         code = int(number[1]) if number else -SIGNAL_NUMBERS.get(how, 9)
-        is_clearing_up = self._step_is_ending and self._vitals.is_in_trouble
+        is_clearing_up = self._step_is_ending and self._liveness.has_failed
         own_signals = (-9, -15) if is_clearing_up else (-15,) if self._has_lost_task else ()
         incidents = []
         for task in _numbers(match[2]):
@@ -226,31 +223,31 @@ class Launchers:
 
     def _mpirun(self, line: Line, lowered: str) -> list[Incident] | None:
         if "noticed that" in lowered and (match := _MPIRUN_EXIT.search(lowered)):
-            self._vitals.tear_down(line)
+            self._liveness.tear_down(line)
             return [exit_incident(-int(match[2]), Speaker(task=int(match[1])), line)]
         if not lowered.startswith("  ") or not (match := _MPIRUN_FIELD.match(lowered)):
             return None
         task, self._mpi_task = self._mpi_task, int(match[1]) if match[1] else None
         if task is None or not match[2]:
             return []
-        self._vitals.tear_down(line)
+        self._liveness.tear_down(line)
         return [exit_incident(int(match[2]), Speaker(task=task), line)]
 
     def _others(self, line: Line, lowered: str) -> list[Incident] | None:
         if "sig" in lowered and (match := _HANDLER.search(lowered)):
-            if is_hearsay(lowered[: match.start()]):
+            if only_mentions(lowered[: match.start()]):
                 return None
             return self._handled_signal(line, match[match.lastindex or 0])
         if match := _SHELL_EXIT.match(lowered):
-            if _SIDECAR.search(lowered) or (match[1] == "terminated" and self._vitals.finished):
+            if _SIDECAR.search(lowered) or (match[1] == "terminated" and self._liveness.finished):
                 return []  # the script clears up what it started in the background
             return [exit_incident(-SIGNAL_NUMBERS[match[1]], line.speaker, line)]
         if " code " in lowered and (match := _WRAPPER_EXIT.search(lowered)) and int(match[1]):
             return [exit_incident(int(match[1]), line.speaker, line)]
         if " with " in lowered and (match := _MENTIONED_EXIT.search(lowered)) and int(match[1]):
             incident = exit_incident(int(match[1]), line.speaker, line)
-            incident.gravity = Gravity.REPORTED
-            return None if line.level == "W" or is_shrug(lowered) else [incident]
+            incident.finality = Finality.REPORTED
+            return None if line.level == "W" or says_it_goes_on(lowered) else [incident]
         return None
 
     def _handled_signal(self, line: Line, name: str) -> list[Incident]:
@@ -258,7 +255,7 @@ class Launchers:
         if number in (4, 6, 7, 8, 11):
             return [exit_incident(-number, line.speaker, line)]
         # Launchers and Ray end their own workers this way.
-        is_routine = self._signalled or self._vitals.finished or line.speaker.pid is not None
+        is_routine = self._signalled or self._liveness.finished or line.speaker.pid is not None
         return [stop_incident(15, line)] if number == 15 and not is_routine else []
 
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from errdiag._checks.logs.fate import Fate, fate_of
-from errdiag._checks.logs.incident import Gravity, Incident, Pulse
+from errdiag._blame.events import Fate, Finality
+from errdiag._checks.logs.fate import fate_of
+from errdiag._checks.logs.incident import Activity, Incident
 from errdiag._checks.logs.lines import NOBODY, Line, Speaker, SplitLines, parse_line
 from errdiag._checks.logs.parsers import (
     dumps,
     launchers,
+    liveness,
     losses,
     messages,
     progress,
     roster,
     tracebacks,
-    vitals,
 )
-from errdiag._checks.logs.parsers.accusations import Accusations
 from errdiag._checks.logs.parsers.chain import Chain
 from errdiag._checks.logs.parsers.columns import Columns
 from errdiag._checks.logs.parsers.losses import Losses
-from errdiag._checks.logs.parsers.store import Store
+from errdiag._checks.logs.parsers.named_ranks import NamedRanks
+from errdiag._checks.logs.parsers.store import IncidentStore
 from errdiag._checks.logs.parsers.unwrap import incidents_of
 
 #: In a line with one of these the numbers matter, so it is never taken for a repeat of another.
@@ -31,13 +32,13 @@ PHRASES = (*launchers.PHRASES, *messages.PHRASES, "'grad_norm': nan", "'grad_nor
 #: Each starts with four plain characters.
 CUES = tuple(
     cue
-    for parser in (dumps, launchers, losses, messages, progress, roster, tracebacks, vitals)
+    for parser in (dumps, launchers, losses, messages, progress, roster, tracebacks, liveness)
     for cue in parser.CUES
 )
 #: In a line with none but these, what follows the last one's number does not matter.
-ROUTINE_CUES = (*vitals.STEP_CUES, *losses.CUES, roster.RANK_CUE)
+ROUTINE_CUES = (*liveness.STEP_CUES, *losses.CUES, roster.RANK_CUE)
 
-_AFTERMATH_LINES = 200
+_LINES_AFTER_FAILURE = 200
 _PATIENCE_LINES = 5000  # further ones, in search of a step of training
 _MOST_CHANNELS = 1 << 12
 
@@ -46,23 +47,23 @@ class Log:
     def __init__(self, path: str, names: roster.Roster, depth: int, capacity: int) -> None:
         self.path = path
         self.roster = names
-        self.vitals = vitals.Vitals()
+        self.liveness = liveness.Liveness()
         self.losses = Losses()
         self.columns = Columns()
-        self.accusations = Accusations()
-        self.progress = progress.Progress()
+        self.named_ranks = NamedRanks()
+        self.progress = progress.TrainingProgress()
         self._depth = depth
         self._split_lines = SplitLines()
         self._last = Line(0, "")
         self._had_effect = False
-        self._launchers = launchers.Launchers(names, self.vitals)
+        self._launchers = launchers.Launchers(names, self.liveness)
         self._tracebacks = tracebacks.Tracebacks(self._on_raise, self._on_chain)
-        self._dumps = dumps.Dumps(depth, self._on_trouble, self._add)
-        self._store = Store(capacity, lambda incident: fate_of(incident, self.vitals, names))
+        self._dumps = dumps.Dumps(depth, self._on_failure, self._add)
+        self._store = IncidentStore(capacity, lambda found: fate_of(found, self.liveness, names))
         self._previous: dict[Speaker, Line] = {}
         self._last_reporter: Speaker | None = None
-        self._aftermath = -_PATIENCE_LINES  # lines left to read, whatever they say
-        self._beats_at_incident = 0.0
+        self._lines_wanted = -_PATIENCE_LINES  # lines left to read, whatever they say
+        self._steps_at_incident = 0.0
 
     @property
     def forgotten(self) -> int:
@@ -71,17 +72,17 @@ class Log:
     @property
     def wants_more(self) -> bool:
         """Whether the next line matters, whatever it says."""
-        if self._aftermath > 0 or self._tracebacks.is_reading or self._split_lines.open:
+        if self._lines_wanted > 0 or self._tracebacks.is_reading or self._split_lines.open:
             return True
-        is_unsettled = self.vitals.beats < self._beats_at_incident + 2 * vitals.CONVINCING_BEATS
-        return is_unsettled and self._aftermath > -_PATIENCE_LINES
+        is_unsettled = self.liveness.steps < self._steps_at_incident + 2 * liveness.CONVINCING_STEPS
+        return is_unsettled and self._lines_wanted > -_PATIENCE_LINES
 
     def read_line(self, number: int, raw: bytes) -> bool:
         """Return whether the line had an effect, so that one like it may have another."""
-        self._had_effect, lessons = False, self.roster.lessons
+        self._had_effect, learned = False, self.roster.learned
         if whole := self._split_lines.join(number, raw):
             self._parse(*whole)
-        return self._had_effect or self._aftermath > 0 or self.roster.lessons > lessons
+        return self._had_effect or self._lines_wanted > 0 or self.roster.learned > learned
 
     def finish(self) -> None:
         """Parse the lines whose last piece never came."""
@@ -93,15 +94,15 @@ class Log:
         for line in parse_line(
             number, raw, self._last.speaker if number == self._last.number else NOBODY
         ):
-            self._aftermath -= 1
+            self._lines_wanted -= 1
             self._last = line
             speaker = line.speaker
             if speaker.rank is not None:
                 self.roster.introduce(speaker, line)
-            self.accusations.read(line)
+            self.named_ranks.read(line)
             intro = self._previous.get(speaker)
             if self._dumps.read(line) or self._tracebacks.read(line, intro):
-                self._aftermath = _AFTERMATH_LINES
+                self._lines_wanted = _LINES_AFTER_FAILURE
                 self._previous.pop(speaker, None)
             elif line.text.strip():
                 self._read_plain(line, intro)
@@ -110,8 +111,8 @@ class Log:
         """All so far. Reading may go on afterwards."""
         unfinished = [i for c in self._tracebacks.unfinished() for i in self._incidents_of(c)]
         yield from self._store.all_with([*unfinished, *self._dumps.unfinished()])
-        for incident in self.losses.incidents(self.vitals.beat_line):
-            yield incident, Fate.DIED if incident.gravity is Gravity.FATAL else Fate.SURVIVED
+        for incident in self.losses.incidents(self.liveness.step_line):
+            yield incident, Fate.DIED if incident.finality is Finality.FATAL else Fate.SURVIVED
 
     def _read_plain(self, line: Line, intro: Line | None) -> None:
         lowered = line.text.lower()
@@ -119,13 +120,13 @@ class Log:
             self._previous.clear()
         self._previous[line.speaker] = line._replace(text=line.text[:300])
         if (told := self._launchers.read(line, lowered)) is not None:
-            self._aftermath = _AFTERMATH_LINES
+            self._lines_wanted = _LINES_AFTER_FAILURE
             for incident in told:
                 self._add_now(incident)
             return
         is_again = self.roster.read(line, lowered)
-        if is_again and not vitals.is_progress(lowered) and not self.vitals.is_stale(line.time):
-            self.vitals.restart(line.number)
+        if is_again and not liveness.is_progress(lowered) and not self.liveness.is_stale(line.time):
+            self.liveness.restart(line.number)
         if reported := messages.incident_in(line, lowered):
             if intro and intro.text.startswith("Last error:") and self._last_reporter:
                 reported.who = self._last_reporter  # NCCL's detail for the message above
@@ -134,26 +135,26 @@ class Log:
             self._add_now(reported)
         else:
             lowered = self.columns.labelled(lowered) or lowered
-            self.vitals.read(line, lowered)
+            self.liveness.read(line, lowered)
             self._had_effect |= not line.replayed and self.progress.read(line, lowered)
         self._had_effect |= self.losses.read(line, lowered) or any(
             map(lowered.__contains__, PHRASES)
         )
 
-    def _on_raise(self, chain: Chain, line: Line) -> Pulse:
-        chain.retold_of = chain.retold_of or self._launchers.retold_rank(line.speaker)
-        return self._on_trouble(line)
+    def _on_raise(self, chain: Chain, line: Line) -> Activity:
+        chain.relayed_for = chain.relayed_for or self._launchers.relayed_rank(line.speaker)
+        return self._on_failure(line)
 
-    def _on_trouble(self, line: Line) -> Pulse:
-        self.vitals.note_trouble(line.time if line.stamp else None)  # a message may quote a date
-        return self.vitals.pulse(line.speaker)
+    def _on_failure(self, line: Line) -> Activity:
+        self.liveness.note_failure(line.time if line.stamp else None)  # a message may quote a date
+        return self.liveness.activity(line.speaker)
 
     def _incidents_of(self, chain: Chain) -> Iterator[Incident]:
         is_error_file = os.path.basename(self.path) == "error.json"
         for incident in incidents_of(chain, self._depth):
-            if is_error_file or chain.retold_of:
-                incident.gravity, incident.retold = Gravity.FATAL, True
-                incident.who = chain.retold_of or incident.who
+            if is_error_file or chain.relayed_for:
+                incident.finality, incident.relayed = Finality.FATAL, True
+                incident.who = chain.relayed_for or incident.who
             yield incident
 
     def _on_chain(self, chain: Chain) -> None:
@@ -162,14 +163,14 @@ class Log:
 
     def _add_now(self, incident: Incident) -> None:
         line = incident.line
-        incident.pulse = self.vitals.pulse(line.speaker)
+        incident.activity = self.liveness.activity(line.speaker)
         incident.time = incident.time or line.time
-        self.vitals.note_trouble(incident.time)
+        self.liveness.note_failure(incident.time)
         if incident.role == "stop":
             self._launchers.note_teardown()
-            self.vitals.tear_down(line, graceful=True)
+            self.liveness.tear_down(line, graceful=True)
         self._add(incident)
 
     def _add(self, incident: Incident) -> None:
-        self._aftermath, self._beats_at_incident = _AFTERMATH_LINES, self.vitals.beats
+        self._lines_wanted, self._steps_at_incident = _LINES_AFTER_FAILURE, self.liveness.steps
         self._store.add(incident)

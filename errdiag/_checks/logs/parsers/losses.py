@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from errdiag._checks.logs.incident import Gravity, Incident, quoted, with_named_rank
+from errdiag._blame.events import Finality
+from errdiag._checks.logs.incident import Incident, quoted, with_named_rank
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._core.failure import Failure
 
@@ -50,7 +51,7 @@ _HINT = (
 
 
 @dataclass
-class _Streak:
+class _BadStreak:
     """The latest run of non-finite values of one loss, and how many earlier runs ended."""
 
     first: Line
@@ -62,7 +63,7 @@ class _Streak:
 
 class Losses:
     def __init__(self) -> None:
-        self._streaks: dict[tuple[str, Speaker], _Streak] = {}
+        self._streaks: dict[tuple[str, Speaker], _BadStreak] = {}
         self._open: Counter[str] = Counter()  # the streaks that are not over, by name
 
     def read(self, line: Line, lowered: str) -> bool:
@@ -90,10 +91,10 @@ class Losses:
             self._extend("loss", speaker, line, "nan")
         return may_recover or self._open.total() > was_open
 
-    def incidents(self, beat_line: int) -> Iterator[Incident]:
-        """A FATAL one if a loss stayed non-finite, and a MILD one for each that recovered.
+    def incidents(self, step_line: int) -> Iterator[Incident]:
+        """A FATAL one if a loss stayed non-finite, and a WARNED one for each that recovered.
 
-        `beat_line` is that of the last step of training.
+        `step_line` is that of the last step of training.
         """
         lasting = None
         for (name, speaker), streak in self._streaks.items():
@@ -101,11 +102,11 @@ class Losses:
             if is_placeholder and streak.is_over:
                 continue
             last = streak.last
-            was_passed = last.number < beat_line and _REMARK.search(last.text)
+            was_passed = last.number < step_line and _REMARK.search(last.text)
             if streak.is_over or is_placeholder or was_passed:
-                yield _incident(name, speaker, streak, Gravity.MILD)
+                yield _incident(name, speaker, streak, Finality.WARNED)
             elif lasting is None or lasting.line.number > streak.first.number:
-                lasting = _incident(name, speaker, streak, Gravity.FATAL)
+                lasting = _incident(name, speaker, streak, Finality.FATAL)
         if lasting:
             yield lasting
 
@@ -115,7 +116,7 @@ class Losses:
             streak.last = line
         elif streak or len(self._streaks) < _MOST_LOSSES:
             recoveries = streak.recoveries if streak else 0
-            self._streaks[name, speaker] = _Streak(line, line, value, recoveries)
+            self._streaks[name, speaker] = _BadStreak(line, line, value, recoveries)
             self._open[name] += 1
 
     def _recover(self, name: str, speaker: Speaker) -> None:
@@ -139,19 +140,20 @@ def _name_of(match: re.Match[str]) -> str | None:
     return f"{stem}loss{suffix}".replace(_AS_A_LOSS, "")
 
 
-def _incident(name: str, speaker: Speaker, streak: _Streak, gravity: Gravity) -> Incident:
+def _incident(name: str, speaker: Speaker, streak: _BadStreak, finality: Finality) -> Incident:
     value = "NaN" if "nan" in streak.value else "infinite"
     step = _STEP.search(streak.first.text.lower())
     message = f"The {name} turned {value}" + (f" at step {step[1]}" if step else "")
-    if gravity is Gravity.MILD:
+    if finality is Finality.WARNED:
         message += ", and training went on."
     else:
         message += "." if streak.first == streak.last else " and stayed so."
     return Incident(
         failure=Failure("non-finite", message, category="compute", hint=_HINT, field=name),
-        gravity=gravity,
-        evidence=list(dict.fromkeys((streak.first, streak.last))),
+        finality=finality,
+        lines=list(dict.fromkeys((streak.first, streak.last))),
+        has_lasted=streak.first != streak.last,
         who=speaker,
         time=streak.first.time,
-        count=max(streak.recoveries, 1) if gravity is Gravity.MILD else 1,
+        count=max(streak.recoveries, 1) if finality is Finality.WARNED else 1,
     )

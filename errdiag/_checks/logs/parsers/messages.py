@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 
+from errdiag._blame.events import Finality
 from errdiag._checks.logs.incident import (
     MESSAGE_CHARACTERS,
     RUN_FAILED,
-    Gravity,
     Incident,
-    is_despair,
-    is_hearsay,
-    is_shrug,
+    only_mentions,
     quoted,
+    says_it_gives_up,
+    says_it_goes_on,
     with_named_rank,
 )
 from errdiag._checks.logs.lines import NOBODY, Line
@@ -63,39 +63,39 @@ def incident_in(line: Line, lowered: str) -> Incident | None:
             failure = Failure(
                 "logged-error", _words(line.text), category="syntax", hint=_FIX_COMMAND
             )
-            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+            return _incident(line, lowered, failure, Finality.UNCAUGHT)
         if "terminated with exception" in lowered or lowered.lstrip().startswith("what():"):
             failure = Failure("logged-error", _words(line.text), category="process")
-            return _incident(line, lowered, failure, Gravity.UNCAUGHT)
+            return _incident(line, lowered, failure, Finality.UNCAUGHT)
         if (match := looks_like_exception(line.text)) and match[2] and _is_error(match[1]):
             name = match[1].rpartition(".")[2]
             failure = Failure("logged-error", clip(match[2], MESSAGE_CHARACTERS), name)
-            return _incident(line, lowered, failure, Gravity.REPORTED)
+            return _incident(line, lowered, failure, Finality.REPORTED)
     # torch's monitor ends a stuck rank with such a line too; that rank's silence says more.
     may_be_fatal = (
         "critical" in lowered or "fatal" in lowered or "f" in lowered[:2] or ": f " in lowered
     )
     is_fatal = may_be_fatal and line.level == "F" and "dump debug info" not in lowered
     is_fatal |= "training " in lowered[:20] and bool(_TRAINING_FAILED.match(lowered))
-    if is_fatal or ("ERROR" in line.text and line.level == "E" and is_despair(lowered)):
+    if is_fatal or ("ERROR" in line.text and line.level == "E" and says_it_gives_up(lowered)):
         failure = Failure("logged-error", _words(line.text))
-        return _incident(line, lowered, failure, Gravity.REPORTED)
+        return _incident(line, lowered, failure, Finality.REPORTED)
     return None
 
 
 def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | None:
     needle = next(needle for needle in signature.needles if needle in lowered)
-    if is_hearsay(lowered.partition(needle)[0]):
+    if only_mentions(lowered.partition(needle)[0]):
         return None
     level = line.level
     if signature.role == "stop" or _DYING.search(lowered) or level == "F":
-        gravity = Gravity.FATAL
+        finality = Finality.FATAL
     elif level in ("I", "D"):
         return None
-    elif level == "W" or (signature.role == "fault" and is_shrug(lowered)):
-        gravity = Gravity.MILD
+    elif level == "W" or (signature.role == "fault" and says_it_goes_on(lowered)):
+        finality = Finality.WARNED
     else:
-        gravity = Gravity.FATAL if signature.kind == "memory-kill" else Gravity.REPORTED
+        finality = Finality.FATAL if signature.kind == "memory-kill" else Finality.REPORTED
     raised = looks_like_exception(line.text)
     failure = Failure(
         _RULES.get(signature.role, "system-fault"),
@@ -105,21 +105,23 @@ def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | N
         category=signature.category,
         hint=signature.hint,
     )
-    incident = _incident(line, lowered, failure, gravity)
+    incident = _incident(line, lowered, failure, finality)
     incident.role = signature.role
+    # srun ends the step when one of its tasks has failed.
+    incident.is_cleanup = signature.kind == "cancelled" and "*** STEP" in line.text
     if collective := _COLLECTIVE.search(line.text):
         incident.collective = f"{collective[2]} number {collective[1]}"
     return incident
 
 
-def _incident(line: Line, lowered: str, failure: Failure, gravity: Gravity) -> Incident:
+def _incident(line: Line, lowered: str, failure: Failure, finality: Finality) -> Incident:
     who = with_named_rank(line.speaker, lowered)
     if "slurmstepd" in lowered:
         who = NOBODY  # srun gives the line the label of the node's first task
     elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
         who = who._replace(pid=int(match[match.lastindex or 0]))
     incident = Incident(
-        failure=failure, gravity=gravity, evidence=[quoted(line)], who=who, time=line.time
+        failure=failure, finality=finality, lines=[quoted(line)], who=who, time=line.time
     )
     flushing.weigh_message(incident, _words(line.text), line.level)
     return incident

@@ -74,7 +74,7 @@ class Count:
         self.done, self.line = done, line
 
 
-class Progress:
+class TrainingProgress:
     def __init__(self) -> None:
         self.closing = closing.Closing()
         self.limit = 0  # `max_steps`, if the log gives it
@@ -162,7 +162,7 @@ class Progress:
             yield count
 
 
-def furthest_short(logs: Sequence[Progress]) -> tuple[Progress, Count] | None:
+def furthest_short(logs: Sequence[TrainingProgress]) -> tuple[TrainingProgress, Count] | None:
     """The count at which a job's logs break off, unless one of them got to the end."""
     running = [(log, counts) for log in logs if (counts := log.current())]
     uncounted = [log for log in logs if not log.current()]  # standard output, beside a bar's file

@@ -7,9 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from errdiag._blame.events import MOST_RANKS
 from errdiag._checks.logs.lines import NOBODY, Line, Speaker
-
-MOST_RANKS = 1 << 17
 
 RANK_CUE = r"rank\W*\d"
 CUES = (RANK_CUE, r"rank.i[nd]", r"process\W*\d", r"process.i[nd]", "world.size")
@@ -50,10 +49,10 @@ class Roster:
         self.stands_alone = True  # as the job's only log
         self.rank_by_analogy: int | None = None
         self.path = path
-        self.lessons = 0  # rises with each thing that is learned
+        self.learned = 0  # rises with each thing that is learned
         self._ranks_on: dict[Speaker, set[int]] = {}
         self._first_ranks: dict[tuple[int | None, str | None], int] = {}  # of each node
-        self._pids: dict[int, dict[str | None, Speaker]] = {}
+        self.pids: dict[int, dict[str | None, Speaker]] = {}
         self._announcements: dict[int, int] = {}
 
     def read(self, line: Line, lowered: str) -> bool:
@@ -69,7 +68,7 @@ class Roster:
         elif match := _ANNOUNCEMENT.search(lowered):
             rank, size = int(match["rank"]), int(match["size"])
             if rank < size <= MOST_RANKS:
-                self.lessons += rank not in self._announcements or self.world_size != size
+                self.learned += rank not in self._announcements or self.world_size != size
                 self.world_size = size
                 self.introduce(speaker._replace(rank=rank), line)
                 words = hash(re.sub(r"\d+", "", lowered))  # times and pids differ
@@ -81,9 +80,9 @@ class Roster:
         return False
 
     def introduce(self, who: Speaker, line: Line) -> None:
-        """Record that the parts of `who` are all one process."""
-        if who.pid is not None and len(self._pids) < _MOST_CHANNELS:
-            known = self._pids.setdefault(who.pid, {})
+        """Note that the parts of `who` are all one process."""
+        if who.pid is not None and len(self.pids) < _MOST_CHANNELS:
+            known = self.pids.setdefault(who.pid, {})
             if who.rank is not None or (who.local_rank is not None and who.host not in known):
                 known[who.host] = who
         if who.rank is None or who.rank >= MOST_RANKS:
@@ -91,7 +90,7 @@ class Roster:
         self.heard[who.rank] = Line(line.number, line.text if len(line.text) < 400 else "")
         if len(self._ranks_on) < _MOST_CHANNELS:
             ranks = self._ranks_on.setdefault(who.channel, set())
-            self.lessons += who.rank not in ranks
+            self.learned += who.rank not in ranks
             ranks.add(who.rank)
             if who.local_rank is not None:
                 self._first_ranks[who.node] = who.rank - who.local_rank
@@ -99,7 +98,7 @@ class Roster:
     def rank_of(self, who: Speaker) -> int | None:
         if who.rank is not None:
             return who.rank
-        if who.pid is not None and (known := self._pids.get(who.pid)):
+        if who.pid is not None and (known := self.pids.get(who.pid)):
             who = known.get(who.host) or next(iter(known.values()))
             if who.rank is not None:
                 return who.rank
@@ -131,7 +130,7 @@ class Roster:
     def members(self) -> set[int]:
         """The ranks whose output this log would hold."""
         speakers = [NOBODY, *(Speaker(task=task) for task in self.tasks)]
-        speakers += [who for known in self._pids.values() for who in known.values()]
+        speakers += [who for known in self.pids.values() for who in known.values()]
         return {*self.heard, *(r for who in speakers if (r := self.rank_of(who)) is not None)}
 
     def _first_rank(self, who: Speaker) -> int:

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from errdiag._checks.logs.fate import LIVED, Fate
-from errdiag._checks.logs.incident import Gravity, Incident
+from errdiag._blame.events import LIVED, Fate, Finality
+from errdiag._checks.logs.incident import Incident
 from errdiag._diagnose.grouping import group_key
 
 _MOST_GROUPS = 200
@@ -17,7 +17,7 @@ _Item = TypeVar("_Item")
 _Key = tuple[Hashable, Hashable]
 
 
-class Store:
+class IncidentStore:
     """Holds one incident for each group and process, and only counts those that were outlived."""
 
     def __init__(self, capacity: int, fate_of: Callable[[Incident], Fate]) -> None:
@@ -41,7 +41,7 @@ class Store:
 
     def all_with(self, unfinished: Iterable[Incident]) -> Iterator[tuple[Incident, Fate]]:
         """What the store would hold with `unfinished` added. It stays as it is."""
-        trial = Store(self._capacity, self._fate_of)
+        trial = IncidentStore(self._capacity, self._fate_of)
         trial._recent, trial._recent_groups = dict(self._recent), set(self._recent_groups)
         for incident in unfinished:
             trial.add(incident)
@@ -66,29 +66,29 @@ class Store:
     def _make_room(self) -> None:
         for key in list(self._recent):
             self._retire(key)
-        gravities = {key: incident.gravity for key, incident in self._recent.items()}
-        groups: dict[Hashable, Gravity] = {}
-        for (group, _), gravity in gravities.items():
-            groups[group] = max(gravity, groups.get(group, gravity))
+        finalities = {key: incident.finality for key, incident in self._recent.items()}
+        groups: dict[Hashable, Finality] = {}
+        for (group, _), finality in finalities.items():
+            groups[group] = max(finality, groups.get(group, finality))
         spare_groups = set(_spare(groups, self._most_groups))
         spare = {key for key in self._recent if key[0] in spare_groups}
-        spare.update(_spare(gravities, self._capacity))
+        spare.update(_spare(finalities, self._capacity))
         self.forgotten += sum(self._recent.pop(key).count for key in spare)
         self._recent_groups = {group for group, _ in self._recent}
 
 
-def _spare(gravities: dict[_Item, Gravity], limit: int) -> list[_Item]:
+def _spare(finalities: dict[_Item, Finality], limit: int) -> list[_Item]:
     """What to drop to get well below `limit`: the mildest, and of equals those in the middle.
 
     The first and the last say most of a job's death.
     """
-    items, first, last = list(gravities), limit // 4, -(limit // 2)
+    items, first, last = list(finalities), limit // 4, -(limit // 2)
     middle = items[first:last]
-    return sorted(middle + items[:first] + items[last:], key=gravities.__getitem__)[: len(middle)]
+    return sorted(middle + items[:first] + items[last:], key=finalities.__getitem__)[: len(middle)]
 
 
 def _key(incident: Incident) -> _Key:
-    return group_key(incident.failure), (incident.who, incident.role, incident.retold)
+    return group_key(incident.failure), (incident.who, incident.role, incident.relayed)
 
 
 def _repeated(earlier: Incident | None, later: Incident) -> Incident:
@@ -96,12 +96,12 @@ def _repeated(earlier: Incident | None, later: Incident) -> Incident:
     if earlier is None:
         return later
     if not later.has_traceback:
-        return dataclasses.replace(earlier, gravity=max(earlier.gravity, later.gravity))
+        return dataclasses.replace(earlier, finality=max(earlier.finality, later.finality))
     is_raised_again = (
-        earlier.gravity < later.gravity and earlier.failure.message == later.failure.message
+        earlier.finality < later.finality and earlier.failure.message == later.failure.message
     )
     return dataclasses.replace(
         later,
         count=earlier.count + later.count - is_raised_again,
-        gravity=max(earlier.gravity, later.gravity),
+        finality=max(earlier.finality, later.finality),
     )

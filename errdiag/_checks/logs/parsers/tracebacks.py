@@ -7,11 +7,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from errdiag._checks.logs.incident import Pulse, quoted
+from errdiag._checks.logs.incident import Activity, quoted
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker, start_of
 from errdiag._checks.logs.parsers import boxes, interleaving
 from errdiag._checks.logs.parsers.chain import Chain
-from errdiag._checks.logs.parsers.vitals import is_progress
+from errdiag._checks.logs.parsers.liveness import is_progress
 from errdiag._core.failure import Location
 
 CUES = ("traceback", 'file "')
@@ -51,7 +51,9 @@ _NO_MESSAGE = re.compile(
 class Tracebacks:
     """`on_raise` is called at each exception's line, and `on_close` with each finished chain."""
 
-    def __init__(self, on_raise: Callable[[Chain, Line], Pulse], on_close: Callable[[Chain], None]):
+    def __init__(
+        self, on_raise: Callable[[Chain, Line], Activity], on_close: Callable[[Chain], None]
+    ):
         self._on_raise = on_raise
         self._on_close = on_close
         self._open: dict[Speaker, list[Chain]] = {}
@@ -133,7 +135,7 @@ class Tracebacks:
             if chain.in_message or not chain.has_header or is_crowded:
                 self._close(chain)
         chain = Chain(line, intro, last=line, last_tick=self._tick)
-        chain.pulse = self._on_raise(chain, line)
+        chain.activity = self._on_raise(chain, line)
         others = self._open.setdefault(line.speaker, [])
         others.append(chain)
         if len(others) > 1:
@@ -176,7 +178,7 @@ class Tracebacks:
             block.name, block.end = match[1], quoted(line)
             block.message = [start_of((match[2] or "").rstrip(), 2000)]
             chain.room = chain.box_width - len(text.rstrip())
-            chain.pulse, chain.wants_source = self._on_raise(chain, line), False
+            chain.activity, chain.wants_source = self._on_raise(chain, line), False
         else:
             return False
         return True

@@ -6,14 +6,14 @@ import dataclasses
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
+from errdiag._blame.events import Finality
 from errdiag._checks.logs.advice import next_command
 from errdiag._checks.logs.incident import (
     MESSAGE_CHARACTERS,
-    Gravity,
     Incident,
-    is_despair,
-    is_shrug,
     quoted,
+    says_it_gives_up,
+    says_it_goes_on,
     user_locations,
     with_named_rank,
 )
@@ -29,7 +29,7 @@ from errdiag._diagnose.classify.signature import Role
 from errdiag._diagnose.grouping import group_key
 
 #: They only say that something else failed.
-_MESSENGERS = ("TrainingFailedError", "ControllerError", "ChildFailedError", "RayTaskError")
+_RELAY_ERRORS = ("TrainingFailedError", "ControllerError", "ChildFailedError", "RayTaskError")
 #: They stand in a chain for a stack, or for nothing.
 _STACK_CARRIERS = ("JaxStackTraceBeforeTransformation", "UnfilteredStackTrace", "_RemoteTraceback")
 _CONTROL_FLOW = ("StopIteration", "Empty", "SimplifiedTraceback")
@@ -49,7 +49,7 @@ _TELEMETRY = re.compile(r"/(?:wandb|mlflow|neptune|comet_ml|clearml|sentry_sdk|t
 _OWN_RANK = re.compile(
     r"NCCL communicator was aborted on rank (\d{1,6})|\[(?:Rank )?(\d{1,6})\] (?:Watchdog|is sett)"
 )
-_LAST_WORDS = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
+_UNCAUGHT = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
 _INTERLEAVED = "Several processes printed tracebacks at once with no prefix, so lines may be mixed."
 
 
@@ -70,9 +70,9 @@ def incidents_of(chain: Chain, depth: int) -> Iterator[Incident]:
             first = distinct.setdefault((group_key(incident.failure), incident.who), incident)
             first.count += first is not incident
     for incident in distinct.values():
-        if incident.gravity is not Gravity.FATAL:
+        if incident.finality is not Finality.FATAL:
             _weigh(incident, chain, outer)
-        incident.pulse = chain.pulse
+        incident.activity = chain.activity
         yield incident
 
 
@@ -108,11 +108,11 @@ def _resolve(
         yield Incident(
             failure=failure,
             role=role,
-            gravity=Gravity.REPORTED,
-            evidence=[main.end or quoted(chain.last or chain.start)],
+            finality=Finality.REPORTED,
+            lines=[main.end or quoted(chain.last or chain.start)],
             who=who,
             has_traceback=True,
-            retold=bool(processes),
+            relayed=bool(processes),
             next_command=next_command(failure, [*main.frames, *origin.frames]),
             doubts=[_INTERLEAVED] if chain.is_interleaved else [],
         )
@@ -154,7 +154,7 @@ def _without_wrappers(
         if is_wrapper and following and following.name is not None:
             frames = [*frames, *block.frames]
             continue
-        if real and (block.name is None or block.class_name in _MESSENGERS):
+        if real and (block.name is None or block.class_name in _RELAY_ERRORS):
             continue
         block = dataclasses.replace(block, frames=[*frames, *block.frames])
         if real and _is_raised_again(real[-1], block):
@@ -181,7 +181,7 @@ def _role_of(block: Block) -> Role:
         return "lost-peer"
     if block.name is None:
         return "lost-peer" if ends_in_collective(block.frames) else "symptom"
-    return "symptom" if block.class_name in (*_MESSENGERS, "WorkerGroupError") else "fault"
+    return "symptom" if block.class_name in (*_RELAY_ERRORS, "WorkerGroupError") else "fault"
 
 
 def _failure(main: Block, origin: Block, depth: int) -> Failure:
@@ -234,14 +234,14 @@ def _weigh(incident: Incident, chain: Chain, blocks: list[Block]) -> None:
     incident.flushes_late = "_run_module_as_main" in tops or "Error executing job" in words
     if intro and incident.logged:
         incident.time = intro.time
-        incident.who = incident.who if incident.retold else with_named_rank(incident.who, words)
+        incident.who = incident.who if incident.relayed else with_named_rank(incident.who, words)
     incident.time = incident.line.time if incident.line.stamp else incident.time
     if (_IGNORED.search(words) and "<module>" not in tops) or _is_background_noise(blocks):
-        incident.gravity = Gravity.IGNORED
+        incident.finality = Finality.IGNORED
     elif level == "W" and chain.lead.strip() and incident.line.level == "W":
-        incident.gravity = Gravity.MILD  # a logger put its prefix on every line
-    elif is_uncaught or level == "F" or _LAST_WORDS.search(words):
-        incident.gravity = Gravity.UNCAUGHT
-    elif (level == "W" and not is_despair(words)) or is_shrug(words):
-        incident.gravity = Gravity.MILD
+        incident.finality = Finality.WARNED  # a logger put its prefix on every line
+    elif is_uncaught or level == "F" or _UNCAUGHT.search(words):
+        incident.finality = Finality.UNCAUGHT
+    elif (level == "W" and not says_it_gives_up(words)) or says_it_goes_on(words):
+        incident.finality = Finality.WARNED
     flushing.weigh_traceback(incident, blocks[-1].frames, words, level)

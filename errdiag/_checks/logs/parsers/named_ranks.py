@@ -7,19 +7,19 @@ from typing import Literal
 
 from errdiag._checks.logs.lines import Line
 
-Charge = Literal["late", "dead"]
+Absence = Literal["late", "dead"]
 
 _MOST_RANKS = 1024
 _MONITORED_BARRIER = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
 # JAX's coordination service lists its tasks one to a line, under a heading.
-_HEADINGS: dict[str, Charge] = {"timed out task names:": "late", "sending heartbeats):": "dead"}
+_HEADINGS: dict[str, Absence] = {"timed out task names:": "late", "sending heartbeats):": "dead"}
 _TASK = re.compile(r"(?:/job:\w+(?:/replica:\d+)?/task:)?(\d{1,6})\s*")
 
 
-class Accusations:
+class NamedRanks:
     def __init__(self) -> None:
-        self.lines: dict[Charge, dict[int, int]] = {"late": {}, "dead": {}}  # by rank
-        self._listing: Charge | None = None
+        self._lines: dict[Absence, dict[int, int]] = {"late": {}, "dead": {}}  # by rank
+        self._listing: Absence | None = None
 
     def read(self, line: Line) -> None:
         text = line.text
@@ -33,6 +33,10 @@ class Accusations:
             for rank in re.findall(r"\d{1,6}", match[1]):
                 self._add("late", int(rank), line)
 
-    def _add(self, charge: Charge, rank: int, line: Line) -> None:
-        if len(self.lines[charge]) < _MOST_RANKS:
-            self.lines[charge][rank] = line.number
+    def after(self, number: int, absence: Absence) -> list[int]:
+        """The ranks that were last named so after this line."""
+        return [rank for rank, named_at in self._lines[absence].items() if named_at > number]
+
+    def _add(self, absence: Absence, rank: int, line: Line) -> None:
+        if len(self._lines[absence]) < _MOST_RANKS:
+            self._lines[absence][rank] = line.number

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 
-from errdiag._checks.logs.incident import Pulse
+from errdiag._checks.logs.incident import Activity
 from errdiag._checks.logs.lines import Line, Speaker
 
 #: So many steps after a failure are no race between a dying rank and its peers' last output.
-CONVINCING_BEATS = 3
+CONVINCING_STEPS = 3
 
 _RESTARTS = (
     "will restart worker group",  # torchrun, if it logs at the INFO level
@@ -100,37 +100,37 @@ def _says_restart(lowered: str, *, has_trained: bool) -> bool:
     )
 
 
-class Vitals:
+class Liveness:
     def __init__(self) -> None:
-        self.beats = 0.0
-        self.beat_line = 0
+        self.steps = 0.0
+        self.step_line = 0
         self.finishes = 0
         self.finished = False  # and no step since, bar a slow rank's last
         self.clock: float | None = None  # the time of the latest step
         self.restarts = 0
         self.restart_line = 0  # what precedes it belongs to an earlier attempt
-        self.restart_pulse = Pulse()
+        self.at_restart = Activity()
         self.relaunch_line = 0  # the same, but only presumed: training went on after a teardown
         self.unexplained_failure: Line | None = None  # torchrun's, which no summary has followed
         self._fresh_line = 0  # of the last step that no buffer can have held back
-        self._own_beats: dict[Speaker, float] = {}
+        self._own_steps: dict[Speaker, float] = {}
         self._bars: dict[Speaker, str] = {}
         self._wordings: dict[str, tuple[int, int]] = {}  # of steps: the first line, and the last
         self._last_step = ""
-        self._finish_beats = 0.0
-        self._failure_pulse = Pulse()
+        self._finish_steps = 0.0
+        self._at_failure = Activity()
         self._teardown: tuple[Line, float, float] | None = None
-        self._trouble: Pulse | None = None  # at the first failure of this attempt
-        self._trouble_time: float | None = None
+        self._trouble: Activity | None = None  # at the first failure of this attempt
+        self._failure_time: float | None = None
 
     @property
     def went_on_after_restart(self) -> bool:
         """Whether the latest attempt has trained, finished or failed."""
-        before = self.restart_pulse
-        return self.beats > before.beats or self.finishes > before.finishes or self.is_in_trouble
+        before = self.at_restart
+        return self.steps > before.steps or self.finishes > before.finishes or self.has_failed
 
     @property
-    def is_in_trouble(self) -> bool:
+    def has_failed(self) -> bool:
         return self._trouble is not None
 
     def carried_on_past(self, number: int) -> bool:
@@ -139,72 +139,78 @@ class Vitals:
 
     def may_be_flushed(self, number: int, buffer: int) -> bool:
         """Whether all the steps after this line may have waited in a buffer of so many bytes."""
-        size = (self.beat_line - number) * len(self._last_step)
+        size = (self.step_line - number) * len(self._last_step)
         return self._fresh_line < number and size <= buffer
 
-    def pulse(self, speaker: Speaker) -> Pulse:
-        return Pulse(self.beats, self._own_beats.get(speaker.channel, 0), self.finishes)
+    def activity(self, speaker: Speaker) -> Activity:
+        return Activity(self.steps, self._own_steps.get(speaker.channel, 0), self.finishes)
 
     def read(self, line: Line, lowered: str) -> None:
         if line.replayed:
             return
         if _says_finished(lowered):
             self.finishes += 1
-            self.finished, self._finish_beats = True, self.beats
+            self.finished, self._finish_steps = True, self.steps
             self._notice_restart()
         elif bar := _bar_in(lowered):
             # A bar is drawn once more as its process exits, so one redraw proves nothing.
             position, channel = bar[1], line.speaker.channel
             if self._bars.get(channel, position) != position:
-                self._beat(line, 0.5, lowered[: bar.start()].partition("%")[0])
+                self._count_step(line, 0.5, lowered[: bar.start()].partition("%")[0])
             if len(self._bars) < _MOST_CHANNELS:
                 self._bars[channel] = position
-        elif self._trouble and _says_restart(lowered, has_trained=self._trouble.beats > 0):
+        elif self._trouble and _says_restart(lowered, has_trained=self._trouble.steps > 0):
             if not self.is_stale(line.time):
                 self.restart(line.number)
         elif "succe" in lowered and _RECOVERY.search(lowered):
-            self._beat(line, 1, "")
+            self._count_step(line, 1, "")
         elif (step := _STEP.search(lowered)) and _is_new_step(lowered, self._last_step):
             self._last_step = lowered[:400]
-            self._beat(line, 1, lowered[: step.end()])
+            self._count_step(line, 1, lowered[: step.end()])
 
-    def note_trouble(self, time: float | None) -> None:
-        self._trouble_time = time or self._trouble_time or self.clock
-        self._trouble = self._trouble or Pulse(self.beats)
+    def note_failure(self, time: float | None) -> None:
+        self._failure_time = time or self._failure_time or self.clock
+        self._trouble = self._trouble or Activity(self.steps)
 
     def is_stale(self, time: float | None) -> bool:
         """Whether a line is older than the last failure: flushed late, or pasted below."""
-        return bool(time and self._trouble_time and 0 < self._trouble_time - time < _HALF_A_YEAR)
+        return bool(time and self._failure_time and 0 < self._failure_time - time < _HALF_A_YEAR)
 
     def restart(self, number: int) -> None:
         """A new attempt starts at this line, if the one before has failed."""
         if self._trouble:
             self.restarts += 1
-            self.restart_line, self.restart_pulse = number, Pulse(self.beats, 0, self.finishes)
+            self.restart_line, self.at_restart = (
+                number,
+                Activity(self.steps, 0, self.finishes),
+            )
             self._trouble = self._teardown = self.unexplained_failure = None
 
     def launcher_saw_failure(self, line: Line, *, again: bool) -> None:
         """torchrun restarts without a word: it just does not print its summary."""
         if again and self.unexplained_failure:
-            pulse = self._failure_pulse
+            activity = self._at_failure
             self.restart(self.unexplained_failure.number + 1)
-            self.restart_pulse = pulse
-        self.note_trouble(line.time)
-        self.unexplained_failure, self._failure_pulse = line, Pulse(self.beats, 0, self.finishes)
+            self.at_restart = activity
+        self.note_failure(line.time)
+        self.unexplained_failure, self._at_failure = (
+            line,
+            Activity(self.steps, 0, self.finishes),
+        )
 
     def tear_down(self, line: Line, *, graceful: bool = False) -> None:
         """The launcher or the scheduler ends every rank."""
         self.unexplained_failure = None
-        self._teardown = (line, self.beats, _GRACE_SECONDS if graceful else 0)
+        self._teardown = (line, self.steps, _GRACE_SECONDS if graceful else 0)
 
-    def _beat(self, line: Line, weight: float, label: str) -> None:
+    def _count_step(self, line: Line, weight: float, label: str) -> None:
         time = line.time
         if self.is_stale(time):
             return
-        self.beat_line = line.number
+        self.step_line = line.number
         # Bars and loggers flush each line. print does not, even if it imitates a logger.
-        if time and self._trouble_time:
-            is_fresh = time > self._trouble_time + (0 if line.level else _EXIT_SECONDS)
+        if time and self._failure_time:
+            is_fresh = time > self._failure_time + (0 if line.level else _EXIT_SECONDS)
         else:
             is_fresh = bool(line.level)
         if weight < 1 or not label or is_fresh:
@@ -213,22 +219,22 @@ class Vitals:
         if wording in self._wordings or len(self._wordings) < _MOST_WORDINGS:
             self._wordings[wording] = self._wordings.get(wording, (line.number,))[0], line.number
         self.clock = time or self.clock
-        self.beats += weight
+        self.steps += weight
         channel = line.speaker.channel
-        if channel in self._own_beats or len(self._own_beats) < _MOST_CHANNELS:
-            self._own_beats[channel] = self._own_beats.get(channel, 0) + weight
-        self.finished &= self.beats - self._finish_beats < CONVINCING_BEATS
+        if channel in self._own_steps or len(self._own_steps) < _MOST_CHANNELS:
+            self._own_steps[channel] = self._own_steps.get(channel, 0) + weight
+        self.finished &= self.steps - self._finish_steps < CONVINCING_STEPS
         self._notice_restart()
         if self._teardown:
-            end, beats, grace = self._teardown
+            end, steps, grace = self._teardown
             late_enough = not grace or (time or 0) > (end.time or math.inf) + grace
-            if self.beats - beats >= CONVINCING_BEATS and late_enough:
+            if self.steps - steps >= CONVINCING_STEPS and late_enough:
                 self.relaunch_line, self._teardown = line.number, None
 
     def _notice_restart(self) -> None:
-        failure, before = self.unexplained_failure, self._failure_pulse
+        failure, before = self.unexplained_failure, self._at_failure
         if failure and (
-            self.beats - before.beats >= CONVINCING_BEATS or self.finishes > before.finishes
+            self.steps - before.steps >= CONVINCING_STEPS or self.finishes > before.finishes
         ):
             self.restart(failure.number + 1)
-            self.restart_pulse = before
+            self.at_restart = before

@@ -1,1 +1,0 @@
-"""Weighs the incidents of all a job's logs, and picks the root cause."""
