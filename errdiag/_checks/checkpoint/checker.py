@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 from errdiag._checks.checkpoint import findings, parts, walk
 from errdiag._checks.checkpoint.deep.jobs import Job
+from errdiag._checks.checkpoint.formats.interface import Run, Step
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.runs import Run, listing
-from errdiag._checks.checkpoint.step import Step
 from errdiag._core.failure import Severity
 from errdiag._core.monitor import Monitor
 from errdiag._core.report import Finding
@@ -50,7 +49,8 @@ class RunResult:
 
     @property
     def picked(self) -> StepResult | None:
-        return next((result for result in self.steps if result.step is self.run.picked), None)
+        step = self.run.picked
+        return next((result for result in self.steps if result.step is step), None)
 
     @property
     def latest_good(self) -> StepResult | None:
@@ -78,7 +78,7 @@ class Checker:
     def finish(self, inspection: Inspection, *, compare: bool = True) -> None:
         """All that follows the headers."""
         if self.other and compare and self.errors(inspection):
-            inspection.caveats["--against, as the checkpoint is damaged"] = None
+            inspection.leave_unchecked("--against, as the checkpoint is damaged")
         elif self.other and compare:
             from errdiag._checks.checkpoint.compare import compare as differences
 
@@ -102,8 +102,7 @@ class Checker:
         """Newest first. Tensor data is read only until a step passes, unless `all_steps`."""
         results = [StepResult(step) for step in run.steps]
         self.runs.append(RunResult(run, results))
-        is_trainer = any("trainer_state.json" in listing(step.entry) for step in run.steps)
-        found_good = False
+        found_good, picked = False, run.picked
         for position, result in enumerate(results, 1):
             is_wanted = self.config.all_steps or not found_good
             if until_good and not is_wanted:
@@ -111,13 +110,13 @@ class Checker:
             inspection = result.inspection = self._inspection_of(result.step, is_wanted=is_wanted)
             if not result.step.passed_over:
                 walk.inspect(inspection, with_runs=False)
-                if is_trainer:
-                    _require_trainer_state(inspection)
-                is_compared = until_good or (is_wanted and not is_trainer)
+                if run.check_step:
+                    run.check_step(result.step.entry, inspection)
+                is_compared = until_good or (is_wanted and not run.check_step)
                 if is_compared and inspection.formats and not self.errors(inspection):
                     older = [step for step in run.steps[position:] if not step.passed_over]
                     self._require_parts(result.step, inspection, older, strict=until_good)
-            decides = result.step is run.picked and not until_good
+            decides = result.step is picked and not until_good
             # Of an older step, it is enough to know that it has failed.
             if decides or self.config.all_steps or not self.errors(inspection):
                 has_values = bool(inspection.jobs)
@@ -192,18 +191,9 @@ class Checker:
             result.verdict = "good"
 
 
-def _require_trainer_state(inspection: Inspection) -> None:
-    """A step that died early has nothing of the Trainer's, and only its neighbours show it."""
-    from errdiag._checks.checkpoint.formats.trainer import report_unfinished
-
-    step = inspection.root
-    if step.name.startswith("checkpoint-") and "trainer_state.json" not in listing(step):
-        report_unfinished(step, inspection)
-
-
 def _report_no_checkpoint(inspection: Inspection) -> None:
     step = inspection.root
     if not inspection.has_damage and not inspection.refusals:
-        is_empty = step.is_folder and not listing(step)
+        is_empty = step.is_folder and not step.listing
         text = "is empty" if is_empty else "holds no checkpoint in a format that errdiag knows"
         inspection.fail("uncommitted", step.path, f"has the name of a step, and {text}")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from errdiag._checks.checkpoint.deep.jobs import DigestJob
 from errdiag._checks.checkpoint.faults import Damage
-from errdiag._checks.checkpoint.formats import FILE_FORMATS, FileFormat, reader_of
-from errdiag._checks.checkpoint.formats.interface import Contents, Foreign
+from errdiag._checks.checkpoint.formats import ANY_WEIGHTS, FORMATS
+from errdiag._checks.checkpoint.formats.interface import Contents, Foreign, Format
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -16,11 +17,12 @@ from errdiag._checks.checkpoint.tensors import Tensor
 from errdiag._core.text import counted
 
 _HUB_BLOB = re.compile(r"(?:.*/)?blobs/(?:.*/)?([0-9a-f]{64})")
+_LARGE = 1 << 20
 _MOST_NAME = 512  # a zip's first name, or the keys before a msgpack's first array
 
 
-def format_by_name(name: str, *, likely: bool = False) -> FileFormat | None:
-    patterns = ((row, row.likely_name if likely else row.name) for row in FILE_FORMATS)
+def format_by_name(name: str, *, likely: bool = False) -> Format | None:
+    patterns = ((row, row.likely_names if likely else row.names) for row in FORMATS)
     return next((row for row, pattern in patterns if re.fullmatch(pattern, name)), None)
 
 
@@ -29,7 +31,7 @@ def read_any(file: Entry) -> Contents | None:
     promised = format_by_name(file.name)
     try:
         file_format = promised or _format_by_content(file)
-        return reader_of(file_format)(file) if file_format else None
+        return file_format.load().read(file) if file_format else None
     except Foreign as foreign:
         if promised:
             raise Damage("wrong-content", str(foreign)) from None
@@ -42,18 +44,17 @@ def read_files(
     """Yields those that parse, with all but their tensors recorded. `label` names their format."""
     for file, contents in inspection.parse_all(files, read_any):
         if contents is None:
-            inspection.pass_over(file)
+            inspection.files.pop(file.path, None)
+            if file.size >= _LARGE or re.fullmatch(f".+{ANY_WEIGHTS}", file.name):
+                inspection.unknown.append(file)
             continue
         inspection.look_at(file, shard=bool(contents.tensors))
-        inspection.formats[label or contents.format] = None
-        inspection.faults += contents.faults
+        inspection.recognise(label or contents.format)
         blob = _HUB_BLOB.fullmatch(file.link or "") if contents.tensors else None
         if contents.tensors and not contents.has_checksums and not blob:
-            inspection.unsummed[contents.format] = None
-        if inspection.config.deep:
-            if blob:
-                inspection.jobs.append(DigestJob(file, 0, file.size, blob[1], "the hub", True))
-            inspection.jobs += contents.jobs()
+            inspection.lack_checksums(contents.format)
+        digest = [DigestJob(file, 0, file.size, blob[1], "the hub", True)] if blob else []
+        inspection.add(jobs=chain(digest, contents.jobs()), faults=contents.faults)
         yield file, contents
 
 
@@ -67,9 +68,9 @@ def check_gathered(inspection: Inspection, path: str, tensors: list[Tensor], *, 
         inspection.fail("empty-weights", path, text, empty[0].name)
 
 
-def _format_by_content(file: Entry) -> FileFormat | None:
+def _format_by_content(file: Entry) -> Format | None:
     head = file.read(0, _MOST_NAME)
-    for row in FILE_FORMATS:
+    for row in FORMATS:
         if re.match(row.head, head, re.DOTALL):
             return row
     likely = format_by_name(file.name, likely=True)

@@ -11,8 +11,9 @@ from errdiag._checks.checkpoint import summary, walk
 from errdiag._checks.checkpoint.checker import Checker
 from errdiag._checks.checkpoint.deep.jobs import DigestJob
 from errdiag._checks.checkpoint.faults import Stopped
+from errdiag._checks.checkpoint.formats import FORMATS
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.storage.entries import Entry, open_entry, reason
+from errdiag._checks.checkpoint.storage.entries import open_entry, reason
 from errdiag._core.monitor import Monitor
 from errdiag._core.report import Report
 from errdiag._core.text import counted
@@ -97,8 +98,8 @@ def _reference(path: str, monitor: Monitor) -> Inspection:
     config = CheckpointConfig()
     other = Inspection(open_entry(path), config, monitor)
     runs = walk.inspect(other, with_runs=True)
-    if not other.tensors and len(runs) == 1 and runs[0].picked:
-        other = Inspection(runs[0].picked.entry, config, monitor)
+    if not other.tensors and len(runs) == 1 and (picked := runs[0].picked):
+        other = Inspection(picked.entry, config, monitor)
         walk.inspect(other, with_runs=False)
     problems = [error.message for error in Checker(config, monitor).errors(other)] + other.refusals
     if problems or not other.tensors:
@@ -125,17 +126,16 @@ def _record(top: Inspection, checker: Checker, request: Request, path: str) -> N
         digests = digests if len(digests) == len(files) else {}
     if digests:
         write_manifest(path, top.root, digests)
-        top.notes[f"Wrote the SHA-256 of {counted(len(digests), 'file')} to {path}."] = None
+        top.note(f"Wrote the SHA-256 of {counted(len(digests), 'file')} to {path}.")
     else:
-        top.notes[f"{path} was not written: it would vouch for a damaged checkpoint."] = None
+        top.note(f"{path} was not written: it would vouch for a damaged checkpoint.")
 
 
 def _not_a_checkpoint(top: Inspection) -> InvalidArgumentError:
-    root: Entry = top.root
-    hint = (
-        "errdiag knows safetensors, torch.save, DCP, DeepSpeed, Trainer, ferrotorch, Orbax, Flax "
-        "and EasyDeL. For a checkpoint of several files, give its folder."
-    )
+    root = top.root
+    *names, last = sorted({row.name for row in FORMATS}, key=str.lower)
+    hint = f"errdiag knows {', '.join(names)} and {last}. "
+    hint += "For a checkpoint of several files, give its folder."
     if not root.is_folder:
         return InvalidArgumentError(f"{root.path} is in no known checkpoint format", hint=hint)
     seen = "it is empty" if not root.children else f"it holds {', '.join(list(root.children)[:5])}"

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from errdiag._checks.checkpoint.deep.jobs import Job
 from errdiag._checks.checkpoint.faults import Damage, Fault, OverLimit, Stopped
 from errdiag._checks.checkpoint.storage import imposters
-from errdiag._checks.checkpoint.storage.entries import Entry, concurrently, reason
+from errdiag._checks.checkpoint.storage.entries import Entry, in_threads, reason
 from errdiag._checks.checkpoint.storage.json_files import read_object
 from errdiag._checks.checkpoint.tensors import Tensor
 from errdiag._core.failure import Json, Severity
@@ -18,18 +19,16 @@ from errdiag._core.rules import RULES
 from errdiag._settings import CheckpointConfig
 from errdiag.errors import CheckpointIOError
 
-if TYPE_CHECKING:
-    from errdiag._checks.checkpoint.deep.jobs import Job
-
 Parsed = TypeVar("Parsed")
 
 _MOST_FAILURES = 32  # each takes seconds of retries, and there may be a million files
-_LARGE = 1 << 20
-_WEIGHTS_NAME = r".+\.(bin|ckpt|gguf|h5|hdf5|keras|np[yz]|onnx|pb|pickle|pkl|pt|pt2|pth|tflite)"
 
 
 class Inspection:
-    """Covers one step of a run, or all of the target that lies outside any step."""
+    """Covers one step of a run, or all of the target that lies outside any step.
+
+    Formats write to it only through its methods.
+    """
 
     def __init__(self, root: Entry, config: CheckpointConfig, monitor: Monitor) -> None:
         self.root = root
@@ -45,7 +44,7 @@ class Inspection:
         self.notes: dict[str, None] = {}
         self.caveats: dict[str, None] = {}  # what a pass does not cover
         self.unknown: list[Entry] = []  # large files of no known format
-        self.unsummed: dict[str, None] = {}  # the formats here that store no checksum
+        self.without_checksums: dict[str, None] = {}  # of `formats`
         self.refusals: list[str] = []
         self.saved_by: int | None = None  # ranks, if the checkpoint is sharded by rank
 
@@ -56,6 +55,31 @@ class Inspection:
     def relative(self, path: str) -> str:
         """Empty for the root itself."""
         return "" if path == self.root.path else path.removeprefix(self.root.below(""))
+
+    def recognise(self, format_name: str) -> None:
+        self.formats[format_name] = None
+
+    def add(
+        self, tensors: Iterable[Tensor] = (), jobs: Iterable[Job] = (), faults: Iterable[Fault] = ()
+    ) -> None:
+        """Takes what was found. `jobs` is iterated only for --deep."""
+        self.tensors += tensors
+        self.jobs += jobs if self.config.deep else ()
+        self.faults += faults
+
+    def note(self, sentence: str) -> None:
+        self.notes[sentence] = None
+
+    def leave_unchecked(self, what: str) -> None:
+        self.caveats[what] = None
+
+    def lack_checksums(self, format_name: str) -> None:
+        self.without_checksums[format_name] = None
+
+    def set_ranks(self, ranks: int) -> int | None:
+        """Records how many ranks saved it. Returns --world-size, if that is another number."""
+        self.saved_by = ranks
+        return self.config.world_size if self.config.world_size != ranks else None
 
     def fail(
         self,
@@ -78,6 +102,7 @@ class Inspection:
             self.monitor.show(Progress(activity=activity, unit="file", done=len(self.files)))
 
     def look_at(self, file: Entry, *, shard: bool = False) -> None:
+        """Counts and claims a file. A `shard` holds tensor data."""
         self.poll()
         self.files[file.path] = file.size
         self.claimed.add(file.path)
@@ -93,16 +118,10 @@ class Inspection:
         entries = folder.children.values()
         return [e for e in entries if e.path not in self.claimed and matches(e.name)]
 
-    def pass_over(self, file: Entry) -> None:
-        """`file` is of no known format."""
-        self.files.pop(file.path, None)
-        if file.size >= _LARGE or re.fullmatch(_WEIGHTS_NAME, file.name):
-            self.unknown.append(file)
-
     def require(
         self, folder: Entry, name: str, why: str, rule: str = "missing-shard"
     ) -> Entry | None:
-        """The file `name`, or None and a fault. `why` follows "is missing"."""
+        """Claims a file for the caller to read, or reports that it "is missing" and `why`."""
         file = folder.find(name)
         if file is None:
             self.fail(rule, folder.below(name), f"is missing{why}")
@@ -140,7 +159,7 @@ class Inspection:
         readable = [file for file in files if self.is_file(file)]
         remote = self.root.is_remote and len(readable) > 1
         failures = 0
-        for file, outcome in concurrently(attempt, readable, remote=remote):
+        for file, outcome in in_threads(attempt, readable) if remote else map(attempt, readable):
             self.look_at(file)
             failures = failures + 1 if isinstance(outcome, OSError) else 0
             if remote and failures == _MOST_FAILURES and isinstance(outcome, OSError):

@@ -46,8 +46,8 @@ class Manifest:
         unlisted = sorted(p for p in inspection.shards if _name(target, p) not in self._listed)
         if unlisted:
             text = f"{counted(len(unlisted), 'file')} that {source} lacks, such as {unlisted[0]}"
-            inspection.caveats[f"bit rot in {text}"] = None
-        inspection.unsummed.clear()
+            inspection.leave_unchecked(f"bit rot in {text}")
+        inspection.without_checksums.clear()
 
     def take(self, root: Entry) -> dict[str, str]:
         top = _name(self._target, root.path)

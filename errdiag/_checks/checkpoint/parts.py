@@ -9,16 +9,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from errdiag._checks.checkpoint.runs import TEMPORARY, listing
-from errdiag._checks.checkpoint.step import Step
-from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.formats import FORMATS, SAVED_STATE
+from errdiag._checks.checkpoint.formats.interface import Step
+from errdiag._checks.checkpoint.runs import TEMPORARY
+from errdiag._checks.checkpoint.storage.entries import Entry, has_match
 
 _DEEPEST = 3
-_FILE = re.compile(
-    r".+\.(bin|ckpt|msgpack|pt|pth|pth\.tar|safetensors|pkl|pickle|npz|eqx)"
-    r"|.*(state|rng|random|sched|sampler|loader).*\.(json|npy)"
-)
-_WHOLE_FOLDER = {".metadata", "_METADATA", "_sharding"}  # their own metadata lists what is in them
+_FILE = re.compile(rf".+{SAVED_STATE}|.*(state|rng|random|sched|sampler|loader).*\.(json|npy)")
+_FILES_INDEX = "|".join(row.files_index for row in FORMATS)
+_ITEMS_INDEX = "|".join(row.items_index for row in FORMATS)
 _EXTRA = re.compile(
     r"(?i)(?<![a-z])(eval\w*|export\w*|pred(s|ictions?)?|samples?|generat(ed|ions?)|best|final"
     r"|merged|metrics?|results?|outputs?|logits|features|[fb][pf]16|int[48]|quantized|hf|onnx"
@@ -71,19 +70,20 @@ def lacking(ours: Parts, theirs: Parts, before: Parts | None, ranks: int | None)
 
 
 def _parts_in(folder: Entry, prefix: str, depth: int) -> Iterator[tuple[str, Entry]]:
-    entries = listing(folder)
-    if entries.keys() & _WHOLE_FOLDER and depth:
+    entries = folder.listing
+    has_index = has_match(_FILES_INDEX, entries)
+    if has_index and depth:
         yield prefix.rstrip("/"), folder
         return
-    has_items = "_CHECKPOINT_METADATA" in entries and not entries.keys() & _WHOLE_FOLDER
+    has_items = has_match(_ITEMS_INDEX, entries) and not has_index
     for name, entry in entries.items():
         if name.startswith(".") or _EXTRA.search(name) or re.fullmatch(TEMPORARY, name):
             continue
         if not entry.is_folder:
             yield from [(prefix + name, entry)] if _FILE.fullmatch(name) else []
-        elif depth < _DEEPEST and ".zarray" not in listing(entry):
+        elif depth < _DEEPEST and ".zarray" not in entry.listing:
             inside = list(_parts_in(entry, f"{prefix}{name}/", depth + 1))
-            is_part = listing(entry) and (has_items or (not depth and role_of(name)))
+            is_part = entry.listing and (has_items or (not depth and role_of(name)))
             yield from inside or ([(prefix + name, entry)] if is_part else [])
 
 

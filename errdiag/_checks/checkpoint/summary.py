@@ -96,9 +96,9 @@ def _not_checked(deciding: list[Inspection], checker: Checker, latest_good: bool
     passed_by = (r.inspection for r in steps if r.inspection and r.inspection not in deciding)
     for refusal in (refusal for inspection in passed_by for refusal in inspection.refusals):
         yield f"a step, as {refusal}"
-    if unsummed := [*dict.fromkeys(name for i in deciding for name in i.unsummed)]:
+    if names := [*dict.fromkeys(n for i in deciding for n in i.without_checksums)]:
         yield (
-            f"bit rot in {' and '.join(unsummed)}, where no checksum is stored "
+            f"bit rot in {' and '.join(names)}, where no checksum is stored "
             "(--write-manifest records some)"
         )
     for inspection in deciding:

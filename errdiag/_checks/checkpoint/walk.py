@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from errdiag._checks.checkpoint.contents import check_gathered, format_by_name, read_files
-from errdiag._checks.checkpoint.formats import folder_checks
+from errdiag._checks.checkpoint.formats import FORMATS
+from errdiag._checks.checkpoint.formats.interface import Run
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.runs import TEMPORARY, Run, find_runs
-from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.runs import TEMPORARY, find_runs
+from errdiag._checks.checkpoint.storage.entries import Entry, has_match
 from errdiag._checks.checkpoint.storage.imposters import reject_stand_in
 
 _DEEPEST = 32
@@ -49,13 +50,14 @@ def _walk(
         return
     seen.add(real)
     if depth > _DEEPEST:
-        inspection.caveats[f"folders more than {_DEEPEST} levels down"] = None
+        inspection.leave_unchecked(f"folders more than {_DEEPEST} levels down")
         return
     with inspection.blaming(folder.path):
         inspection.claim(filter(is_hidden, folder.children.values()))
-        for check in folder_checks(entry.name for entry in inspection.unclaimed(folder)):
+        names = [entry.name for entry in inspection.unclaimed(folder)]
+        for row in (row for row in FORMATS if has_match(row.markers, names)):
             with inspection.blaming(folder.path):
-                check(folder, inspection)
+                row.load().check(folder, inspection)
         if runs is not None:
             for run in find_runs(folder, inspection):
                 runs.append(run)
@@ -88,7 +90,7 @@ def _check_files(files: list[Entry], inspection: Inspection) -> None:
     series = set()
     for file, contents in read_files(inspection, files):
         series.add(_series_of(file))
-        inspection.tensors += contents.tensors
+        inspection.add(contents.tensors)
         if "rank" not in file.name:  # one rank's share of a weight may well be empty
             check_gathered(inspection, file.path, contents.tensors, sure=False)
     # Neither name nor content says what an empty `model_1000` is, but a whole `model_900` does.

@@ -7,7 +7,7 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
-from errdiag._checks.checkpoint.containers.zarr import Value
+from errdiag._checks.checkpoint.containers.zarr import Value, Values
 from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, OverLimit, cut_short
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
@@ -34,11 +34,6 @@ class _Location(NamedTuple):
         return self.base + self.name
 
 
-class Database(NamedTuple):
-    values: dict[str, Value]
-    lost: set[str]  # the paths of data files that are absent or short
-
-
 def import_tensorstore() -> Any:
     try:
         return importlib.import_module("tensorstore")
@@ -61,14 +56,14 @@ def plain_reason(error: ValueError) -> str:
     return re.sub(r"(?s) \[(source locations|tensorstore_spec).*", "", str(error))[-200:]
 
 
-def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Database | None:
-    """None, and a fault, if any of the index is lost: which keys exist is then unknown."""
+def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Values | None:
+    """Where each key lies. None, and a fault, if any of the index is lost."""
     import_tensorstore()
     top = inspection.parse(manifest, _dump)
     if top is None:
         return None
     root = top["versions"][-1]["root"].get("location") if top.get("versions") else None
-    database = Database({}, set())
+    database: Values = {}
     placed: dict[str, list[tuple[str, _Location]]] = {}
     pending = [(b"", _Location.parse(root))] if root else []
     is_whole = True
@@ -86,7 +81,7 @@ def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Dat
                 continue
             key = (prefix + entry["key"]).decode("utf-8", "replace")
             if (inline := entry.get("inline_value")) is not None:
-                database.values[key] = Value(file, 0, len(inline), inline)
+                database[key] = Value(file, 0, len(inline), inline)
             else:
                 place = _Location.parse(entry["indirect_value"])
                 placed.setdefault(place.path, []).append((key, place))
@@ -114,24 +109,22 @@ def _check_data_file(
     inspection: Inspection,
     path: str,
     values: list[tuple[str, _Location]],
-    database: Database,
+    database: Values,
 ) -> None:
-    """Only what the index reaches is needed, so a file may be longer."""
+    """Enters its `values` in `database`, and reports a file that ends before the last of them."""
     names = list(dict.fromkeys(_array_of(key) for key, _ in values))
     more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     file = inspection.require(folder, path, f"; it holds data of {names[0]}{more}")
     needed = max(place.offset + place.length for _, place in values)
-    if file is None:
-        file = Entry(folder.below(path), f"{folder.location}/{path}", "dangling")
-        database.lost.add(file.path)
-    elif file.size < needed:
+    if file and file.size >= needed:
+        inspection.look_at(file, shard=True)
+    elif file:
         key = next(key for key, place in values if place.offset + place.length > file.size)
         pointer = file.size < imposters.HEAD and imposters.lfs_pointer(file.read(0, file.size))
         inspection.record(file.path, pointer or cut_short(file.size, needed, _array_of(key)))
-        database.lost.add(file.path)
-    else:
-        inspection.look_at(file, shard=True)
-    database.values.update((key, Value(file, at.offset, at.length)) for key, at in values)
+    if file is None or file.size < needed:  # its keys exist, and no job may read them
+        file = Entry(folder.below(path), f"{folder.location}/{path}", "dangling")
+    database.update((key, Value(file, at.offset, at.length)) for key, at in values)
 
 
 def _array_of(key: str) -> str:

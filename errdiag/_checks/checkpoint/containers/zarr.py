@@ -36,6 +36,9 @@ class Value(NamedTuple):
         return lambda offset, length: from_file(self.offset + offset, length)
 
 
+Values = dict[str, Value]  # by key
+
+
 class Array(NamedTuple):
     tensor: Tensor
     metadata: Json

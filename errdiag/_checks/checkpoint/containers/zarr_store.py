@@ -70,17 +70,19 @@ def check_arrays(
     """`names` maps the path of each array in the store to the name of its tensor."""
     found = {}
     for path, array in _read_metadata(inspection, store, names):
-        inspection.tensors.append(array.tensor)
+        inspection.add([array.tensor])
         may_omit = array.omits_zero_chunks and not all_chunks_stored
         chunks = _find_chunks(inspection, store, path, array, may_omit=may_omit)
         found[path] = StoredArray(array, chunks)
     if store.manifest is None:
         _check_chunk_files(inspection, found.values())
-    for array, chunks in found.values() if inspection.config.deep else ():
-        for cell, value in chunks.items():
-            length = value.length if value.inline is None else 0
-            job = ChunkJob(value.file, value.offset, length, value.inline, array, cell)
-            inspection.jobs.append(job)
+    jobs = (
+        ChunkJob(at.file, at.offset, at.length if at.inline is None else 0, at.inline, array, cell)
+        for array, chunks in (found.values() if inspection.config.deep else ())
+        for cell, at in chunks.items()
+        if at.file.kind == "file"
+    )
+    inspection.add(jobs=sorted(jobs, key=lambda job: (job.file.path, job.offset)))
     return found
 
 
@@ -131,7 +133,7 @@ def _find_chunks(
             first_absent = f"{path}/{array.key(cell)}"
     if first_absent and may_omit:
         text = "absent chunks of arrays whose writer leaves out those that are all zeros"
-        inspection.caveats[text] = None
+        inspection.leave_unchecked(text)
     elif first_absent:
         total = math.prod(grid)
         text = f"{name} lacks {total - len(chunks):,} of its {counted(total, 'chunk')}"
@@ -163,7 +165,8 @@ def _check_chunk_files(inspection: Inspection, arrays: Iterable[StoredArray]) ->
         inner_ranges(array, file.read, file.size, "it")
 
     whole = {file for file, _ in inspection.parse_all(owners, check, binary=False)}
-    inspection.shards.update(file.path for file in whole)
+    for file in whole:
+        inspection.look_at(file, shard=True)
     for _, chunks in arrays:
         for cell in [cell for cell, value in chunks.items() if value.file not in whole]:
             del chunks[cell]

@@ -121,7 +121,7 @@ def _judge(inspection: Inspection, jobs: list[Job], total: Result) -> None:
     }
     files = {job.file.path: job.file for job in jobs}
     if total.unread:
-        inspection.caveats["data inside pickles that is neither a tensor nor a plain array"] = None
+        inspection.leave_unchecked("data inside pickles that is neither a tensor nor a plain array")
     _judge_zeros(inspection, files, total, vouched)
 
 
@@ -149,7 +149,7 @@ def _judge_zeros(
     inspection.faults += faults
     if not faults and (passed := sorted(t.name for t in blank if roles.is_weight_matrix(t))):
         text = f"whether {counted(len(passed), 'weight')} of only zeros, such as {passed[0]}, "
-        inspection.caveats[f"{text}started at zero or went unwritten"] = None
+        inspection.leave_unchecked(f"{text}started at zero or went unwritten")
 
 
 def _show(inspection: Inspection, done: int, size: int) -> None:

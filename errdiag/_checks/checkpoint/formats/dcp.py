@@ -46,7 +46,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
     whole, by_rank = folder.find(".metadata"), inspection.unclaimed(folder, _RANK_METADATA)
     if not data_files and whole and (whole.is_folder or whole.read(0, 1) != b"\x80"):
         return  # other tools use this name too
-    inspection.formats["torch.distributed.checkpoint"] = None
+    inspection.recognise("torch.distributed.checkpoint")
     unfinished = inspection.unclaimed(folder, r"(__\d+)?\.metadata\.tmp")
     inspection.claim([*data_files, *by_rank, *unfinished])
     if not whole and not by_rank:
@@ -73,7 +73,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
     _check_data_files(folder, inspection, slices)
     if spare := [f.name for f in data_files if f.name not in slices and f.size and is_complete]:
         text = f"{counted(len(spare), 'data file')} that the metadata does not use, as {spare[0]}"
-        inspection.caveats[text] = None
+        inspection.leave_unchecked(text)
 
 
 def _rank_of(name: str) -> int:
@@ -89,8 +89,7 @@ def _check_ranks(
     for rank in sorted(expected - present):
         why = f"; rank {rank} loads through it"
         inspection.require(folder, f"__{rank}.metadata", why, "missing-metadata")
-    ranks = inspection.saved_by = max(present | expected) + 1
-    if (wanted := inspection.config.world_size) not in (None, ranks):
+    if wanted := inspection.set_ranks(ranks := max(present | expected) + 1):
         text = f"was saved without collectives by {ranks:,} ranks, and cannot load on {wanted:,}"
         inspection.fail("world-size", folder.path, text)
     return expected <= present
@@ -101,7 +100,7 @@ def _check_tensors(
 ) -> None:
     known: dict[str, tuple[Entry, Tensor, list[Box]]] = {}
     for file, metadata in parsed:
-        inspection.faults += metadata.faults
+        inspection.add(faults=metadata.faults)
         for tensor, boxes in metadata.chunks.items():
             first, expected, all_boxes = known.setdefault(tensor.name, (file, tensor, []))
             all_boxes += boxes
@@ -109,7 +108,7 @@ def _check_tensors(
                 text = f"disagrees with {first.name} on the shape or dtype of {tensor.name}"
                 inspection.fail("bad-metadata", file.path, text, tensor.name)
     for file, tensor, boxes in known.values():
-        inspection.tensors.append(tensor)
+        inspection.add([tensor])
         with inspection.blaming(file.path):
             if is_complete:
                 check_tiling(tensor, boxes)
@@ -123,16 +122,15 @@ def _check_data_files(
         if file := inspection.require(folder, name, f"; it holds {_summary(slices[name])}"):
             pieces[file] = sorted(slices[name], key=lambda piece: piece.offset)
     if ranks := [_rank_of(name) for name in slices if re.fullmatch(_DATA_FILE, name)]:
-        inspection.saved_by = inspection.saved_by or max(ranks) + 1
+        inspection.set_ranks(inspection.saved_by or max(ranks) + 1)
     for file, sampled in inspection.parse_all(pieces, lambda file: _probe(file, pieces[file])):
         inspection.look_at(file, shard=True)
         plain = [piece for piece in pieces[file] if not piece.is_transformed]
         if len(plain) < len(pieces[file]):
-            inspection.caveats["the contents of DCP slices that an extension transformed"] = None
+            inspection.leave_unchecked("the contents of DCP slices that an extension transformed")
         if not all(archive.records["data.pkl"].crc for archive in sampled):
-            inspection.unsummed["DCP without CRC-32"] = None
-        if inspection.config.deep:
-            inspection.jobs += (SliceJob(file, p.offset, p.length, p) for p in plain)
+            inspection.lack_checksums("DCP without CRC-32")
+        inspection.add(jobs=(SliceJob(file, p.offset, p.length, p) for p in plain))
 
 
 def _probe(file: Entry, pieces: list[Slice]) -> list[torch_zip.Archive]:

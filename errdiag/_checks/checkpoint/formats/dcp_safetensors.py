@@ -25,14 +25,14 @@ def check(folder: Entry, inspection: Inspection) -> None:
             for tensor, box in _chunks(contents):
                 chunks.setdefault(tensor.name, []).append((tensor, box))
             parsed += 1
-    inspection.saved_by = max(int(re.findall(r"\d+", file.name)[0]) for file in files)
-    inspection.caveats["whether the last rank's file is absent: no full shape is recorded"] = None
+    inspection.set_ranks(max(int(re.findall(r"\d+", file.name)[0]) for file in files))
+    inspection.leave_unchecked("whether the last rank's file is absent: no full shape is recorded")
     for name, found in chunks.items():
         boxes = [box for _, box in found]
         ends = (map(sum, zip(*box, strict=True)) for box in boxes)
         shape = tuple(map(max, zip(*ends, strict=False)))
         tensor = Tensor(folder.path, name, found[0][0].dtype, shape)
-        inspection.tensors.append(tensor)
+        inspection.add([tensor])
         with inspection.blaming(folder.path):
             if any(piece.dtype != tensor.dtype for piece, _ in found):
                 raise Damage("shard-mismatch", f"has shards of {name} with different dtypes", name)

@@ -14,12 +14,14 @@ from errdiag._checks.checkpoint.containers import torch_zip
 from errdiag._checks.checkpoint.containers.pickles import fields_of
 from errdiag._checks.checkpoint.containers.torch_tensors import as_view
 from errdiag._checks.checkpoint.contents import read_files
+from errdiag._checks.checkpoint.formats.interface import Run
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.runs import listing, read_pointer
+from errdiag._checks.checkpoint.runs import follow_pointer, read_pointer
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.tensors import Shape, Tensor, as_shape, is_count
 
 _STATES = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
+_CONTENT = {"optim": ("optimizer_state_dict", "optimizer state"), "model": ("module", "module")}
 _MOST_NAMED = 10_000
 _STEP_LAYOUTS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 
@@ -51,13 +53,27 @@ def check(folder: Entry, inspection: Inspection) -> None:
         _check_latest(folder, inspection)
 
 
+def steps(numbered: dict[Entry, str]) -> Iterator[Entry]:
+    """Yields the folders such as `100` or `run-100` that were saved with a tag of their own."""
+    bare = (entry for entry, prefix in numbered.items() if re.fullmatch("(run[-_=]?)?", prefix))
+    return (entry for entry in bare if "latest" in entry.listing)
+
+
+def resume(run: Run, inspection: Inspection) -> Run:
+    """Picks what `latest` names. A tag outside the run is checked, or missed, with the folder."""
+    if latest := run.folder.find("latest"):
+        run = follow_pointer(run, latest)
+    is_tagged = re.fullmatch(r"global_step\d+", run.steps[0].entry.name)
+    return run._replace(tag=run.tag or read_pointer(latest)) if is_tagged else run
+
+
 def _check_latest(folder: Entry, inspection: Inspection) -> None:
     tag = read_pointer(latest := folder.find("latest"))
     tags = inspection.unclaimed(folder, ".*" if latest else r"global_step\d+")
-    has_a_tag = any(_STATES.fullmatch(name) for entry in tags for name in listing(entry))
+    has_a_tag = any(_STATES.fullmatch(name) for entry in tags for name in entry.listing)
     if not has_a_tag and not re.fullmatch(r"global_step\d+", tag or ""):
         return
-    inspection.formats["DeepSpeed"] = None
+    inspection.recognise("DeepSpeed")
     if latest is None:
         text = "is missing; it is written once every rank has finished, and names the tag to load"
         hint = "Without it, load_checkpoint loads nothing. Write a good tag to it, or pass the tag."
@@ -76,13 +92,10 @@ def _check_tag(folder: Entry, inspection: Inspection, files: list[Entry]) -> Non
     partitions: dict[tuple[int, int], _Partition] = {}
     for file, contents in read_files(inspection, files, "DeepSpeed"):
         _, rank, slice_number, kind = _parts(file)
-        if ("optimizer_state_dict" if kind == "optim" else "module") not in fields_of(
-            contents.data
-        ):
-            what = "optimizer state" if kind == "optim" else "module"
-            inspection.fail(
-                "wrong-content", file.path, f"is a torch.save file with no {what} in it"
-            )
+        key, what = _CONTENT[kind]
+        if key not in fields_of(contents.data):
+            text = f"is a torch.save file with no {what} in it"
+            inspection.fail("wrong-content", file.path, text)
             continue
         if kind == "optim":
             partitions[rank, slice_number] = _partition(file, contents.data, inspection.config.deep)
@@ -90,7 +103,7 @@ def _check_tag(folder: Entry, inspection: Inspection, files: list[Entry]) -> Non
         model = models[rank, slice_number] = _model(file, contents.data)
         if rank == 0:
             part = folder.path if slice_number == 0 else file.path
-            inspection.tensors += _weights(model, contents.tensors, part)
+            inspection.add(_weights(model, contents.tensors, part))
     first = next(iter(models.values()), None)
     counts = [max(p.counts) for p in partitions.values() if p.counts]
     ranks = (first and first.ranks) or (counts and Counter(counts).most_common(1)[0][0]) or None
@@ -142,12 +155,10 @@ def _check_presence(
 
     for name in islice((n for n in expected() if n not in folder.children), _MOST_NAMED):
         inspection.require(folder, name, f"; {count:,} data-parallel ranks saved this tag")
-    if is_sharded:
-        total = inspection.saved_by = count * slices
-        if (wanted := inspection.config.world_size) not in (None, total):
-            text = f"is partitioned for {total:,} ranks, and ZeRO cannot load it on {wanted:,}"
-            hint = "Launch as many ranks as saved it, or convert it with ds_to_universal.py."
-            inspection.fail("world-size", folder.path, text, hint=hint)
+    if is_sharded and (wanted := inspection.set_ranks(total := count * slices)):
+        text = f"is partitioned for {total:,} ranks, and ZeRO cannot load it on {wanted:,}"
+        hint = "Launch as many ranks as saved it, or convert it with ds_to_universal.py."
+        inspection.fail("world-size", folder.path, text, hint=hint)
 
 
 def _check_steps(inspection: Inspection, steps: dict[Entry, float | None], what: str) -> None:

@@ -8,7 +8,7 @@ from errdiag._checks.checkpoint.storage.entries import Entry
 
 
 def check(folder: Entry, inspection: Inspection) -> None:
-    inspection.formats["diffusers pipeline"] = None
+    inspection.recognise("diffusers pipeline")
     for name, value in (inspection.json(folder.children["model_index.json"]) or {}).items():
         is_part = isinstance(value, list) and [type(item) for item in value] == [str, str]
         if not is_part or name.startswith("_"):

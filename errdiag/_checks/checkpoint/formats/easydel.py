@@ -9,8 +9,8 @@ from typing import Any
 from errdiag._checks.checkpoint.containers.zarr_chunks import ArrayDigestJob
 from errdiag._checks.checkpoint.containers.zarr_store import StoredArray, check_arrays, plain_store
 from errdiag._checks.checkpoint.faults import Damage, OverLimit
+from errdiag._checks.checkpoint.formats.interface import Run, Step
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.step import Step
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.storage.json_files import read_object
 from errdiag._checks.checkpoint.tensors import as_shape, show
@@ -25,7 +25,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
     tops = [top for top in inspection.unclaimed(folder, "model|tx") if _leads_to_an_array(top)]
     if _INDEX not in folder.children and not tops:
         return
-    inspection.formats["EasyDeL"] = None
+    inspection.recognise("EasyDeL")
     structures = inspection.unclaimed(folder, _STRUCTURE)
     if _INDEX not in folder.children and not structures and "metadata.json" not in folder.children:
         inspection.claim(tops)
@@ -50,8 +50,12 @@ def check(folder: Entry, inspection: Inspection) -> None:
         inspection.json(folder.find("metadata.json"))
 
 
-def in_resume_order(steps: list[Step]) -> list[Step]:
-    """eformer takes only folders that have a metadata.json, by its timestamp and then its step."""
+def resume(run: Run, inspection: Inspection) -> Run:
+    return run._replace(steps=_in_resume_order(run.steps))
+
+
+def _in_resume_order(steps: list[Step]) -> list[Step]:
+    """Orders the steps that have a metadata.json by its timestamp, and passes over the others."""
     times = {step.entry: _saved_at(step.entry) for step in steps}
     counted = sorted((s for s in steps if times[s.entry]), key=lambda s: times[s.entry] or ())
     reason = "was never committed: it has no valid metadata.json"
@@ -145,8 +149,8 @@ def _add_checksums(
     for path, (array, chunks) in arrays.items():
         expected = checksums.get(keys[path]) or checksums.get(array.tensor.name)
         if not isinstance(expected, str):
-            inspection.unsummed["EasyDeL"] = None
+            inspection.lack_checksums("EasyDeL")
         elif inspection.config.deep and len(chunks) == math.prod(array.grid):
             size = sum(value.length for value in chunks.values())
             if file := folder.find(f"{path}/.zarray"):
-                inspection.jobs.append(ArrayDigestJob(file, 0, size, array, chunks, expected))
+                inspection.add(jobs=[ArrayDigestJob(file, 0, size, array, chunks, expected)])

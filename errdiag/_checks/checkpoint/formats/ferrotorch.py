@@ -32,15 +32,15 @@ def check(folder: Entry, inspection: Inspection) -> None:
     files = inspection.unclaimed(folder, _RANK_FILE)
     if not files and not _mentions_ranks(folder.find("metadata.json")):
         return
-    inspection.formats["ferrotorch"] = None
+    inspection.recognise("ferrotorch")
     why = "; rank 0 writes it after its own shard"
     file = inspection.require(folder, "metadata.json", why, "missing-metadata")
     metadata = inspection.json(file, _read_metadata)
     if file is None or metadata is None:
         for _, contents in read_files(inspection, files, "ferrotorch"):
-            inspection.tensors += contents.tensors
+            inspection.add(contents.tensors)
         return
-    ranks = inspection.saved_by = metadata["num_ranks"]
+    inspection.set_ranks(ranks := metadata["num_ranks"])
     ours = [shard for shard in files if _rank_of(shard) < ranks]
     for shard in files:
         if _rank_of(shard) >= ranks:
@@ -58,9 +58,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
         for name, fields in metadata["tensor_specs"].items()
     }
     dtype = _check_dtypes(inspection, shards)
-    inspection.tensors += [
-        Tensor(folder.path, name, dtype, spec.shape) for name, spec in specs.items() if spec
-    ]
+    inspection.add(Tensor(folder.path, n, dtype, spec.shape) for n, spec in specs.items() if spec)
     for shard, tensors in shards.items():
         _check_shard(inspection, shard, tensors, specs)
 

@@ -19,4 +19,4 @@ def check(folder: Entry, inspection: Inspection) -> None:
         inspection.fail("missing-shard", snapshots.below(commit), "is missing; refs/main names it")
     if others := [entry for name, entry in snapshots.children.items() if name != commit]:
         inspection.claim(others)
-        inspection.caveats["the snapshots that refs/main does not name"] = None
+        inspection.leave_unchecked("the snapshots that refs/main does not name")

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from errdiag._checks.checkpoint.containers import ocdbt
 from errdiag._checks.checkpoint.containers.zarr_store import Store, check_arrays, plain_store
 from errdiag._checks.checkpoint.faults import Damage
 from errdiag._checks.checkpoint.formats import ORBAX_TREE, flax
+from errdiag._checks.checkpoint.formats.interface import Run
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.storage.entries import Entry, has_match
 from errdiag._checks.checkpoint.storage.json_files import read_json, read_object
 from errdiag._core.failure import Json
 
 _RECORD, _MARKER = "_CHECKPOINT_METADATA", "commit_success.txt"
 _TEMPORARY = ".orbax-checkpoint-tmp"
+_CLOUD = ("gs://", "gcs://")
+_UNCOMMITTED_ITEM = "is an item that was never committed"
 _NO_CONTENT = re.compile(rf"{_RECORD}|{_MARKER}|\._.*|\.DS_Store")
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _OCDBT = re.compile(r"manifest\.ocdbt|ocdbt\.process_\w+")
@@ -27,7 +31,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
     is_tree = _is_tree(folder)
     if not is_tree and not folder.children.keys() & {_RECORD, "orbax.checkpoint"}:
         return
-    inspection.formats["Orbax"] = None
+    inspection.recognise("Orbax")
     if "orbax.checkpoint" in folder.children:
         inspection.require(folder, _RECORD, "; the v1 loader needs it", "missing-metadata")
     if is_tree or "orbax.checkpoint" in folder.children:
@@ -49,8 +53,24 @@ def check(folder: Entry, inspection: Inspection) -> None:
         _check_unlisted_items(folder, inspection)
 
 
+def steps(numbered: dict[Entry, str]) -> Iterator[Entry]:
+    """Yields the folders that share a prefix with one of Orbax's, whose manager takes any."""
+    ours = {numbered[e] for e in numbered if _TEMPORARY in e.name or _RECORD in e.listing}
+    return (entry for entry, prefix in numbered.items() if prefix in ours)
+
+
+def resume(run: Run, inspection: Inspection) -> Run:
+    """On Google Cloud Storage, passes over the steps that lack the commit marker."""
+    reason = f"was never committed: it has no {_MARKER}"
+    steps = list(run.steps)
+    for position, step in enumerate(steps if run.folder.location.startswith(_CLOUD) else ()):
+        if _RECORD in step.entry.listing and _MARKER not in step.entry.listing:
+            steps[position] = step._replace(passed_over=reason)
+    return run._replace(steps=steps)
+
+
 def _is_tree(folder: Entry) -> bool:
-    if any(re.fullmatch(ORBAX_TREE, name) for name in folder.children):
+    if has_match(ORBAX_TREE, folder.children):
         return True
     old = folder.children.get("checkpoint")  # TensorFlow has a text file of this name
     head = old.read(0, 1) if old and old.kind == "file" else b""
@@ -63,11 +83,10 @@ def _is_committed(folder: Entry, inspection: Inspection, record: Json) -> bool:
         return True
     if "init_timestamp_nsecs" in record and record.get("commit_timestamp_nsecs") is None:
         text = f"was never committed: it has neither a commit time nor {_MARKER}"
-    elif folder.location.startswith(("gs://", "gcs://")):
+    elif folder.location.startswith(_CLOUD):
         text = f"has no {_MARKER}, without which Orbax refuses a checkpoint on Cloud Storage"
     else:
-        note = f"There is no {_MARKER}. Orbax needs one only after an upload to gs://."
-        inspection.notes[note] = None
+        inspection.note(f"There is no {_MARKER}. Orbax needs one only after an upload to gs://.")
         return True
     inspection.fail("uncommitted", folder.path, text)
     return False
@@ -81,9 +100,7 @@ def _check_items(folder: Entry, inspection: Inspection, handlers: Json) -> None:
                 _check_item(item, inspection, str(handler))
         elif unfinished := inspection.unclaimed(folder, re.escape(name + _TEMPORARY) + ".*"):
             inspection.claim(unfinished)
-            inspection.fail(
-                "uncommitted", unfinished[0].path, "is an item that was never committed"
-            )
+            inspection.fail("uncommitted", unfinished[0].path, _UNCOMMITTED_ITEM)
         else:
             text = f"is missing, though {_RECORD} lists the item {name}"
             inspection.fail("missing-shard", folder.below(name), text)
@@ -100,7 +117,7 @@ def _check_unlisted_items(folder: Entry, inspection: Inspection) -> None:
     for item in items:
         if _TEMPORARY in item.name:
             inspection.claim([item])
-            inspection.fail("uncommitted", item.path, "is an item that was never committed")
+            inspection.fail("uncommitted", item.path, _UNCOMMITTED_ITEM)
         else:
             _check_item(item, inspection, "JsonHandler" if "metadata" in item.children else "")
 
@@ -120,7 +137,7 @@ def _check_item(item: Entry, inspection: Inspection, handler: str) -> None:
 
 
 def _check_tree(folder: Entry, inspection: Inspection) -> None:
-    inspection.unsummed["Orbax"] = None
+    inspection.lack_checksums("Orbax")
     old = next(
         (file for file in inspection.unclaimed(folder, "checkpoint") if not file.is_folder), None
     )
@@ -133,7 +150,6 @@ def _check_tree(folder: Entry, inspection: Inspection) -> None:
         files = inspection.unclaimed(written, r"process_\w+")
         list(inspection.parse_all(files, read_object, binary=False))
     uses_ocdbt = metadata.get("use_ocdbt") or any(map(_OCDBT.fullmatch, folder.children))
-    lost: set[str] = set()
     folders = [entry for entry in folder.children.values() if entry.is_folder]
     inspection.claim(folders)
     if not uses_ocdbt:
@@ -143,16 +159,13 @@ def _check_tree(folder: Entry, inspection: Inspection) -> None:
     else:
         why = "; it is the root of the index, written when every process has finished"
         manifest = inspection.require(folder, ocdbt.MANIFEST, why, "missing-metadata")
-        database = manifest and ocdbt.read_database(folder, manifest, inspection)
-        if not database:
+        values = ocdbt.read_database(folder, manifest, inspection) if manifest else None
+        if values is None:
             return
-        store, lost = Store(folder, database.values, manifest), database.lost
-    first_job = len(inspection.jobs)
+        store = Store(folder, values, manifest)
     all_chunks_stored = metadata.get("store_array_data_equal_to_fill_value") is True
     paths = {name: name for name in (store.array_names() if names is None else names)}
     check_arrays(inspection, store, paths, all_chunks_stored=all_chunks_stored)
-    jobs = (job for job in inspection.jobs[first_job:] if job.file.path not in lost)
-    inspection.jobs[first_job:] = sorted(jobs, key=lambda job: (job.file.path, job.offset))
 
 
 def _read_leaves(file: Entry) -> Json:
@@ -180,15 +193,14 @@ def _array_names(
                 inspection.fail("missing-tensor", file.path, f"lacks the string {name}", name)
     arrays = [name for name, kind in stored.items() if kind in _ARRAY_TYPES]
     if len(arrays) + len(strings) < len(stored):
-        inspection.caveats["leaves that a custom Orbax type handler wrote"] = None
+        inspection.leave_unchecked("leaves that a custom Orbax type handler wrote")
     inline = [
         n for n, v in leaves.items() if n not in stored and v.get("value_type") in _ARRAY_TYPES
     ]
     if old is None and inline:
         inspection.require(folder, "checkpoint", f"; it holds the value of {inline[0]}")
     if old and (contents := inspection.parse(old, flax.read)):
-        inspection.tensors += (tensor._replace(part=folder.path) for tensor in contents.tensors)
-        inspection.jobs += contents.jobs() if inspection.config.deep else ()
+        inspection.add((t._replace(part=folder.path) for t in contents.tensors), contents.jobs())
         if not leaves:
             strings = list(inspection.json(folder.find("_strings.json")) or ())
             return [name for name in contents.data if name not in strings]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 from errdiag._checks.checkpoint.containers.pickles import fields_of
 from errdiag._checks.checkpoint.contents import read_files
 from errdiag._checks.checkpoint.faults import Damage
+from errdiag._checks.checkpoint.formats.interface import Run
 from errdiag._checks.checkpoint.formats.transformers import WEIGHTS, may_hold_weights
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._checks.checkpoint.storage.entries import Entry
+from errdiag._checks.checkpoint.storage.entries import Entry, has_match
 from errdiag._checks.checkpoint.storage.json_files import read_object
 from errdiag._checks.checkpoint.tensors import is_count
 from errdiag._core.failure import Json
@@ -23,17 +25,15 @@ _HINT = _SILENT + "Copy it again, or resume from an earlier step: --latest-good 
 
 
 def check(folder: Entry, inspection: Inspection) -> None:
-    def has(pattern: str) -> bool:
-        return any(re.fullmatch(pattern, name) for name in folder.children)
-
+    has = partial(has_match, names=folder.children)
     has_state = has(rf"optimizer\.pt|scheduler\.pt|{_RNG}")
     if not has_state and not re.fullmatch(r"checkpoint-\d+", folder.name):
         return  # the final model, which save_model writes without them
-    inspection.formats["Hugging Face Trainer"] = None
+    inspection.recognise("Hugging Face Trainer")
     if state := folder.find("trainer_state.json"):
         _check_state(folder, inspection, state)
     else:
-        report_unfinished(folder, inspection)
+        _report_unfinished(folder, inspection)
     arguments = {}
     for _, contents in read_files(inspection, inspection.unclaimed(folder, r"training_args\.bin")):
         arguments = fields_of(contents.data)
@@ -56,7 +56,20 @@ def check(folder: Entry, inspection: Inspection) -> None:
         inspection.fail("missing-shard", path, text, severity="warning", hint=_HINT)
 
 
-def report_unfinished(folder: Entry, inspection: Inspection) -> None:
+def resume(run: Run, inspection: Inspection) -> Run:
+    if run.folder.children.keys() >= {"latest", "training_args.bin"}:
+        return run._replace(steps=[])  # one step, with DeepSpeed's tag inside it
+    is_ours = any("trainer_state.json" in step.entry.listing for step in run.steps)
+    return run._replace(check_step=_require_state) if is_ours else run
+
+
+def _require_state(step: Entry, inspection: Inspection) -> None:
+    """Reports a step that died so early that only its neighbours show it to be the Trainer's."""
+    if step.name.startswith("checkpoint-") and "trainer_state.json" not in step.listing:
+        _report_unfinished(step, inspection)
+
+
+def _report_unfinished(folder: Entry, inspection: Inspection) -> None:
     text = "is missing; the Trainer writes it last, so this save never finished"
     inspection.fail("uncommitted", folder.below("trainer_state.json"), text)
 
@@ -87,8 +100,7 @@ def _check_rng_files(folder: Entry, inspection: Inspection, arguments: Json) -> 
     for rank in sorted(set(range(ranks)) - present) if present else ():
         text = f"is missing; {ranks:,} processes saved this step"
         inspection.fail("missing-shard", folder.below(f"rng_state_{rank}.pth"), text, hint=_HINT)
-    inspection.saved_by = ranks
-    if (wanted := inspection.config.world_size) not in (None, ranks):
+    if wanted := inspection.set_ranks(ranks):
         text = f"has random states for a world size of {ranks:,}, not {wanted:,}"
         hint = "The Trainer resumes all the same, but not with the same batches and dropout."
         inspection.fail("world-size", folder.path, text, severity="warning", hint=hint)

@@ -6,7 +6,7 @@ import contextlib
 import re
 
 from errdiag._checks.checkpoint.contents import check_gathered, read_files
-from errdiag._checks.checkpoint.formats import shard_index
+from errdiag._checks.checkpoint.formats import LOADABLE, shard_index
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -19,9 +19,7 @@ WEIGHTS = (
     r"([-.](?!.*(step|epoch|iter|ckpt|checkpoint)[-_=]?\d).+)?"  # a variant or a shard, not a step
     r"\.(safetensors|bin|msgpack)"
 )
-_ANY_WEIGHTS = (
-    r".+\.(safetensors|bin|msgpack|pt|pth|ckpt|h5|keras|onnx|gguf|npz|pkl|distcp|index\.json)"
-)
+_ANY_WEIGHTS = rf".+({LOADABLE}|\.distcp|\.index\.json)"
 _TRAINING_STATE = r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+"
 # Weights may lie in a folder below, but not in these or the numbered ones of sentence-transformers.
 _FOLDERS_WITHOUT_WEIGHTS = r"(\.|\d+_|tokenizer|optimizer).*|runs|logs?|wandb|tensorboard"
@@ -44,7 +42,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
             for name, tensors in models.items():
                 # The first model stands for the folder, so it is the same part in any packaging.
                 part = folder.below(name) if found_any else folder.path
-                inspection.tensors += [Tensor(part, *tensor[1:]) for tensor in tensors]
+                inspection.add(Tensor(part, *tensor[1:]) for tensor in tensors)
                 _check_model(folder, inspection, name, tensors, configs)
                 found_any = True
     if has_weights:

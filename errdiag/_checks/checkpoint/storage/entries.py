@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import re
 import stat
 import time
 from collections import deque
@@ -55,6 +56,14 @@ class Entry:
             names = sorted(os.listdir(self.location)) if self.is_folder else ()
             self._children = {n: _local(self.below(n), f"{self.location}/{n}") for n in names}
         return self._children
+
+    @property
+    def listing(self) -> dict[str, Entry]:
+        """`children`, or none if they cannot be read, which the check of this folder reports."""
+        try:
+            return self.children
+        except OSError:
+            return {}
 
     def below(self, relative: str) -> str:
         """The path of what lies, or should lie, in this folder."""
@@ -161,15 +170,12 @@ def open_entry(path: str) -> Entry:
     return entry
 
 
-def concurrently(
-    function: Callable[[Item], Result], items: Iterable[Item], *, remote: bool
-) -> Iterator[Result]:
-    """`map`, in threads where each call waits for the network."""
-    return in_threads(function, items, _REQUESTS_AT_ONCE) if remote else map(function, items)
+def has_match(pattern: str, names: Iterable[str]) -> bool:
+    return any(map(re.compile(pattern).fullmatch, names))
 
 
 def in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = _REQUESTS_AT_ONCE
 ) -> Iterator[Result]:
     """`map` that works a few items ahead, and so holds only a few results."""
     from concurrent.futures import Future, ThreadPoolExecutor
