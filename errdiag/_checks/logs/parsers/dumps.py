@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from errdiag._blame.events import Finality
 from errdiag._checks.logs.advice import next_command
+from errdiag._checks.logs.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._checks.logs.incident import Activity, Incident, quoted, user_locations
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker
-from errdiag._checks.logs.parsers.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._core.failure import Failure, Location
 
 CUES = ("fatal", r"timeout \(")

@@ -11,21 +11,12 @@ from errdiag._checks.logs.lines import Line, Speaker
 #: So many steps after a failure are no race between a dying rank and its peers' last output.
 CONVINCING_STEPS = 3
 
-_RESTARTS = (
-    "will restart worker group",  # torchrun, if it logs at the INFO level
-    "setting omp_num_threads environment",  # torchrun's first words
-    "[failurepolicy] retry",  # Ray Train
-    "started training worker group",
-    "started distributed worker",
-)
-
 _UNITS = ("step", "iter", "iteration", "epoch", "batch", "update", "episode", "round", "processed")
 STEP_CUES = (*(rf"{unit}s?\W+\d" for unit in _UNITS), "loss", "it/s", "s/it", "s/step")
 CUES = (
     *STEP_CUES,
     *("finished", "completed?\\b", "done\\b", "succe"),
-    *("train_runtime", "stopp", "final (?:model|checkpoint)", "resum", "restor", "failurepolicy"),
-    *("worker group", "omp_num_threads", "started distributed"),
+    *("train_runtime", "stopp", "final (?:model|checkpoint)", "resum", "restor", "worker group"),
 )
 
 _MOST_CHANNELS = 1 << 14
@@ -42,7 +33,7 @@ _COUNTER = re.compile(r"([a-z]{4,12})[\s\"':=#\[(]{1,12}(\d{1,12})")
 _RECOVERY = re.compile(r"succe\w+ (?:on|after) (?:\w+ ){0,2}(?:attempt|retr|tr[iy])|retry succe")
 _NO_LETTERS = re.compile(r"[^a-z]+")
 _NO_STEP = re.compile(
-    r"wandb:|srun:|slurmstepd|(?:error|exception|fail(?:ed|ure)|crash(?:ed)?)(?![\w=])|abort"
+    r"wandb:|(?:error|exception|fail(?:ed|ure)|crash(?:ed)?)(?![\w=])|abort"
     r"|terminat|exiting|shutting|clean(?:ing|ed) up|emergency|sav(?:ed|ing)"
     r"|last (?:step|batch|good)|stopp(?:ed|ing)"
 )
@@ -74,9 +65,9 @@ def _says_finished(lowered: str) -> bool:
     return any(map(lowered.__contains__, _FINISH_WORDS)) and _FINISH.search(lowered) is not None
 
 
-def _is_new_step(lowered: str, last_step: str) -> bool:
+def _is_new_step(lowered: str, last_step: str, tags: tuple[str, ...]) -> bool:
     """A program that is giving up may name its last step again, in other words."""
-    if _NO_STEP.search(lowered):
+    if _NO_STEP.search(lowered) or any(map(lowered.__contains__, tags)):
         return False
     if "loss" in lowered:
         return True
@@ -89,19 +80,12 @@ def _wording(text: str) -> str:
     return _NO_LETTERS.sub("", text)
 
 
-def _says_restart(lowered: str, *, has_trained: bool) -> bool:
-    """A resume that no training precedes may be the job's first, flushed late."""
-    if any(map(lowered.__contains__, _RESTARTS)):
-        return True
-    return (
-        has_trained
-        and ("resum" in lowered or "restor" in lowered)
-        and bool(_RESUME.search(lowered))
-    )
-
-
 class Liveness:
-    def __init__(self) -> None:
+    """`restarts` and `tags` are those of the launchers."""
+
+    def __init__(self, restarts: tuple[str, ...], tags: tuple[str, ...]) -> None:
+        self._restart_phrases, self._tags = restarts, tags
+        self.was_stopped = False  # from outside
         self.steps = 0.0
         self.step_line = 0
         self.finishes = 0
@@ -159,12 +143,12 @@ class Liveness:
                 self._count_step(line, 0.5, lowered[: bar.start()].partition("%")[0])
             if len(self._bars) < _MOST_CHANNELS:
                 self._bars[channel] = position
-        elif self._trouble and _says_restart(lowered, has_trained=self._trouble.steps > 0):
+        elif self._trouble and self._says_restart(lowered, has_trained=self._trouble.steps > 0):
             if not self.is_stale(line.time):
                 self.restart(line.number)
         elif "succe" in lowered and _RECOVERY.search(lowered):
             self._count_step(line, 1, "")
-        elif (step := _STEP.search(lowered)) and _is_new_step(lowered, self._last_step):
+        elif (step := _STEP.search(lowered)) and _is_new_step(lowered, self._last_step, self._tags):
             self._last_step = lowered[:400]
             self._count_step(line, 1, lowered[: step.end()])
 
@@ -201,7 +185,14 @@ class Liveness:
     def tear_down(self, line: Line, *, graceful: bool = False) -> None:
         """The launcher or the scheduler ends every rank."""
         self.unexplained_failure = None
+        self.was_stopped |= graceful
         self._teardown = (line, self.steps, _GRACE_SECONDS if graceful else 0)
+
+    def _says_restart(self, lowered: str, *, has_trained: bool) -> bool:
+        """A resume that no training precedes may be the job's first, flushed late."""
+        may_resume = has_trained and ("resum" in lowered or "restor" in lowered)
+        is_resume = may_resume and _RESUME.search(lowered) is not None
+        return is_resume or any(map(lowered.__contains__, self._restart_phrases))
 
     def _count_step(self, line: Line, weight: float, label: str) -> None:
         time = line.time

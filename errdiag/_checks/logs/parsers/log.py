@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from errdiag._blame.events import Fate, Finality
 from errdiag._checks.logs.fate import fate_of
 from errdiag._checks.logs.incident import Activity, Incident
-from errdiag._checks.logs.lines import NOBODY, Line, Speaker, SplitLines, parse_line
+from errdiag._checks.logs.launchers import LAUNCHERS, RESTARTS, TAGS
+from errdiag._checks.logs.lines import NOBODY, Line, Speaker
 from errdiag._checks.logs.parsers import (
     dumps,
-    launchers,
     liveness,
     losses,
     messages,
@@ -21,19 +21,23 @@ from errdiag._checks.logs.parsers import (
 )
 from errdiag._checks.logs.parsers.chain import Chain
 from errdiag._checks.logs.parsers.columns import Columns
+from errdiag._checks.logs.parsers.framing import SplitLines, parse_line
 from errdiag._checks.logs.parsers.losses import Losses
 from errdiag._checks.logs.parsers.named_ranks import NamedRanks
 from errdiag._checks.logs.parsers.store import IncidentStore
 from errdiag._checks.logs.parsers.unwrap import incidents_of
 
 #: In a line with one of these the numbers matter, so it is never taken for a repeat of another.
-PHRASES = (*launchers.PHRASES, *messages.PHRASES, "'grad_norm': nan", "'grad_norm': 'nan")
+PHRASES = (
+    *dict.fromkeys(phrase for launcher in LAUNCHERS for phrase in launcher.phrases),
+    *(*messages.PHRASES, "'grad_norm': nan", "'grad_norm': 'nan"),
+)
 #: Each line that a parser can act on, but for a table's row, matches one of these in lower case.
 #: Each starts with four plain characters.
-CUES = tuple(
-    cue
-    for parser in (dumps, launchers, losses, messages, progress, roster, tracebacks, liveness)
-    for cue in parser.CUES
+CUES = (
+    *dict.fromkeys(cue for launcher in LAUNCHERS for cue in launcher.cues),
+    *(*dumps.CUES, *liveness.CUES, *losses.CUES, *messages.CUES, *progress.CUES, *roster.CUES),
+    *tracebacks.CUES,
 )
 #: In a line with none but these, what follows the last one's number does not matter.
 ROUTINE_CUES = (*liveness.STEP_CUES, *losses.CUES, roster.RANK_CUE)
@@ -47,7 +51,7 @@ class Log:
     def __init__(self, path: str, names: roster.Roster, depth: int, capacity: int) -> None:
         self.path = path
         self.roster = names
-        self.liveness = liveness.Liveness()
+        self.liveness = liveness.Liveness(RESTARTS, TAGS)
         self.losses = Losses()
         self.columns = Columns()
         self.named_ranks = NamedRanks()
@@ -56,7 +60,7 @@ class Log:
         self._split_lines = SplitLines()
         self._last = Line(0, "")
         self._had_effect = False
-        self._launchers = launchers.Launchers(names, self.liveness)
+        self._launchers = [launcher(names, self.liveness) for launcher in LAUNCHERS]
         self._tracebacks = tracebacks.Tracebacks(self._on_raise, self._on_chain)
         self._dumps = dumps.Dumps(depth, self._on_failure, self._add)
         self._store = IncidentStore(capacity, lambda found: fate_of(found, self.liveness, names))
@@ -119,12 +123,14 @@ class Log:
         if len(self._previous) >= _MOST_CHANNELS:
             self._previous.clear()
         self._previous[line.speaker] = line._replace(text=line.text[:300])
-        if (told := self._launchers.read(line, lowered)) is not None:
-            self._lines_wanted = _LINES_AFTER_FAILURE
-            for incident in told:
-                self._add_now(incident)
-            return
-        is_again = self.roster.read(line, lowered)
+        for launcher in self._launchers:
+            if (told := launcher.read(line, lowered)) is not None:
+                self._lines_wanted = _LINES_AFTER_FAILURE
+                for incident in told:
+                    self._add_now(incident)
+                return
+        is_worker = "rank" in lowered and any(x.read_worker(line, lowered) for x in self._launchers)
+        is_again = not is_worker and self.roster.read(line, lowered)
         if is_again and not liveness.is_progress(lowered) and not self.liveness.is_stale(line.time):
             self.liveness.restart(line.number)
         if reported := messages.incident_in(line, lowered):
@@ -142,7 +148,8 @@ class Log:
         )
 
     def _on_raise(self, chain: Chain, line: Line) -> Activity:
-        chain.relayed_for = chain.relayed_for or self._launchers.relayed_rank(line.speaker)
+        for launcher in self._launchers:
+            chain.relayed_for = chain.relayed_for or launcher.quoted_process(line.speaker)
         return self._on_failure(line)
 
     def _on_failure(self, line: Line) -> Activity:
@@ -167,7 +174,6 @@ class Log:
         incident.time = incident.time or line.time
         self.liveness.note_failure(incident.time)
         if incident.role == "stop":
-            self._launchers.note_teardown()
             self.liveness.tear_down(line, graceful=True)
         self._add(incident)
 

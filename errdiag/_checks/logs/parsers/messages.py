@@ -15,6 +15,7 @@ from errdiag._checks.logs.incident import (
     says_it_goes_on,
     with_named_rank,
 )
+from errdiag._checks.logs.launchers import slurm
 from errdiag._checks.logs.lines import NOBODY, Line
 from errdiag._checks.logs.parsers import flushing
 from errdiag._checks.logs.parsers.tracebacks import looks_like_exception
@@ -48,7 +49,7 @@ _PID = re.compile(
 #: What precedes the words of NCCL, the C++ runtime, torch's watchdog, glog, the kernel or a logger.
 _PREAMBLE = re.compile(
     r".{0,400}(?:terminated with exception: |what\(\): +(?:\[enforce [^\]]*\] )?"
-    r"|NCCL WARN |slurmstepd\S*: error: )"
+    rf"|NCCL WARN |{slurm.DAEMON}\S*: error: )"
     r"|(?:\[[IWEF]\d{0,4}|[IWEF]\d{4}) [^\]]{8,100}\] (?:\[[^\]]{1,80}\] )*"
     r"|.{0,80}?(?=NVRM: )|[\[\d][^A-Za-z]{8,40}T?[^A-Za-z]{0,30}(?:ERROR|CRITICAL|FATAL)\W{1,8}"
 )
@@ -116,8 +117,8 @@ def _known_fault(line: Line, lowered: str, signature: Signature) -> Incident | N
 
 def _incident(line: Line, lowered: str, failure: Failure, finality: Finality) -> Incident:
     who = with_named_rank(line.speaker, lowered)
-    if "slurmstepd" in lowered:
-        who = NOBODY  # srun gives the line the label of the node's first task
+    if slurm.DAEMON in lowered:
+        who = NOBODY
     elif who.pid is None and (match := _PID.search(lowered, 0, 200)):
         who = who._replace(pid=int(match[match.lastindex or 0]))
     incident = Incident(

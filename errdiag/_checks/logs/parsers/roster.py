@@ -33,8 +33,6 @@ _ANNOUNCEMENT = re.compile(
 )
 _WORLD_SIZE = re.compile(r"(?<!\w)(?<!local )(?<!parallel )world[_ ]size[ =:]{1,3}(\d{1,6})\b")
 _LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,5})([^0-9]*)$")
-_RAY_WORKER = re.compile(r"ip=([\w.:]{1,45}), pid=(\d{1,9})\) world_rank=(\d{1,6})")
-_DEEPSPEED_WORKER = re.compile(r"process (\d{1,9}) spawned with command.*?--local_rank=(\d{1,4})")
 
 
 class Roster:
@@ -45,6 +43,7 @@ class Roster:
         self.heard: dict[int, Line] = {}  # the last that is known of each rank
         self.has_launcher = False  # which prints for several ranks
         self.tasks: set[int] = set()  # that srun said have ended
+        self.signalled: set[tuple[object, int]] = set()  # by a launcher that was cleaning up
         self.has_master = False  # a PyTorchJob numbers its workers from 0, after its master
         self.stands_alone = True  # as the job's only log
         self.rank_by_analogy: int | None = None
@@ -60,12 +59,7 @@ class Roster:
         speaker = line.speaker
         if "rank" not in lowered and "process" not in lowered and "world" not in lowered:
             return False
-        if match := _RAY_WORKER.search(lowered):
-            self.introduce(Speaker(int(match[3]), host=match[1], pid=int(match[2])), line)
-        elif match := _DEEPSPEED_WORKER.search(lowered):
-            self.has_launcher = True
-            self.introduce(speaker._replace(pid=int(match[1]), local_rank=int(match[2])), line)
-        elif match := _ANNOUNCEMENT.search(lowered):
+        if match := _ANNOUNCEMENT.search(lowered):
             rank, size = int(match["rank"]), int(match["size"])
             if rank < size <= MOST_RANKS:
                 self.learned += rank not in self._announcements or self.world_size != size

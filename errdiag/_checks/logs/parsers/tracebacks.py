@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from errdiag._checks.logs.incident import Activity, quoted
+from errdiag._checks.logs.launchers import TAGS
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker, start_of
 from errdiag._checks.logs.parsers import boxes, interleaving
 from errdiag._checks.logs.parsers.chain import Chain
@@ -43,9 +44,8 @@ _GROUP_RULE = re.compile(r" {0,60}\+(?:-\+)?-{8,}(?: (\d+|\.\.\.) -+)?\s*$")
 _WRAPPED_RANKS = re.compile(r"-- Process (\d{1,6}) terminated|\[Rank ([\d, ]{1,200}) Error Snippet")
 _LIBRARY_DETAIL = re.compile(r"nccl\w+: |Last error:|The preceding stack trace")
 _RAY_DETAIL = re.compile(r"Memory on the node |The actor (?:is dead|died) because")
-_NO_MESSAGE = re.compile(
-    r"srun: |slurmstepd|Exception raised from|frame #|Killed|[-=]{8}|Exception "
-)
+_NO_MESSAGE = (*TAGS, "Exception ", "frame #", "Killed")
+_RULE = re.compile(r"[-=]{8}")
 
 
 class Tracebacks:
@@ -258,9 +258,10 @@ def _continues(chain: Chain, line: Line, text: str) -> bool:
         return True
     if _RAY_DETAIL.match(text) and (block.name or "").startswith("ray."):
         return True
-    if _NO_MESSAGE.match(text) or block.class_name == "ChildFailedError" or 'File "' in text:
+    if text.startswith(_NO_MESSAGE) or _RULE.match(text) or 'File "' in text:
         return False
-    if line.time is not None and not line.stamp and not chain.lead.strip():
+    is_timed = line.time is not None and not line.stamp and not chain.lead.strip()
+    if is_timed or block.class_name == "ChildFailedError":
         return False
     if looks_like_exception(text) or line._replace(text=text).level or is_progress(text):
         return False

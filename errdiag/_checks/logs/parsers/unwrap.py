@@ -17,10 +17,10 @@ from errdiag._checks.logs.incident import (
     user_locations,
     with_named_rank,
 )
+from errdiag._checks.logs.launchers import LAUNCHERS
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._checks.logs.parsers import flushing
 from errdiag._checks.logs.parsers.chain import Block, Chain
-from errdiag._checks.logs.parsers.endings import SIGNAL_NUMBERS, exit_incident, stop_incident
 from errdiag._checks.logs.parsers.interleaving import ends_in_collective
 from errdiag._core.failure import Cause, Failure, Location
 from errdiag._core.text import clip
@@ -34,10 +34,6 @@ _RELAY_ERRORS = ("TrainingFailedError", "ControllerError", "ChildFailedError", "
 _STACK_CARRIERS = ("JaxStackTraceBeforeTransformation", "UnfilteredStackTrace", "_RemoteTraceback")
 _CONTROL_FLOW = ("StopIteration", "Empty", "SimplifiedTraceback")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main")
-_SPAWNED_EXIT = re.compile(
-    r"process (\d{1,6}) terminated with (?:signal (\w+)|exit code (\d{1,3}))"
-)
-_CHILD_EXIT = re.compile(r"died with <Signals\.\w+: (\d{1,2})>|non-zero exit status (\d{1,3})")
 _RAY_PROCESS = re.compile(r"\bpid(?:=|: )(\d{1,9})(?:.{0,200}?\bip(?:=|: )([\w.:]{1,45}))?")
 _BROKEN_SOCKET = re.compile(r"Connection (?:reset|closed)|Broken pipe")
 _DEAD_WORKER = "DataLoader worker (pid"
@@ -91,9 +87,10 @@ def _resolve(
     speaker, last = chain.start.speaker, blocks[-1]
     if last.class_name == "ChildFailedError":
         return  # the summary that follows says it all
-    if told := _told_by_launcher(last, speaker):
-        yield told
-        return
+    for launcher in LAUNCHERS:
+        if last.end and (told := launcher.read_exception(last, last.end, speaker)):
+            yield told
+            return
     real, processes = _without_wrappers(blocks, frames, speaker)
     main, origin = real[-1], real[0]
     role = _role_of(main)
@@ -116,23 +113,6 @@ def _resolve(
             next_command=next_command(failure, [*main.frames, *origin.frames]),
             doubts=[_INTERLEAVED] if chain.is_interleaved else [],
         )
-
-
-def _told_by_launcher(block: Block, speaker: Speaker) -> Incident | None:
-    message, line = "".join(block.message[:1]), block.end
-    if line is None:
-        return None
-    if block.class_name == "SignalException" and (match := re.search(r"signal: (\d\d?)", message)):
-        return stop_incident(int(match[1]), line)
-    if block.class_name == "ProcessExitedException" and (match := _SPAWNED_EXIT.search(message)):
-        code = int(match[3]) if match[3] else -SIGNAL_NUMBERS.get(match[2].lower(), 9)
-        incident = exit_incident(code, speaker._replace(local_rank=int(match[1])), line)
-        incident.first_seen = True
-        return incident
-    is_launcher = any("/accelerate/commands/" in frame.file for frame in block.frames)
-    if is_launcher and (match := _CHILD_EXIT.search(message)):
-        return exit_incident(-int(match[1]) if match[1] else int(match[2]), speaker, line)
-    return None
 
 
 def _without_wrappers(

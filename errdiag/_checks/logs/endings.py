@@ -24,12 +24,12 @@ SIGNAL_NUMBERS = {
 }
 
 
-def exit_incident(code: int, who: Speaker, line: Line) -> Incident:
+def exit_incident(code: int, who: Speaker, line: Line, *, first_seen: bool = False) -> Incident:
     """`code` is negative for a signal; a shell adds 128 to it instead."""
     code = 128 - code if code - 128 in SIGNALS else code
-    return Incident(
-        failure=exit_failure(code), role="exit", lines=[quoted(line)], who=who, exit_code=code
-    )
+    incident = Incident(failure=exit_failure(code), role="exit", lines=[quoted(line)], who=who)
+    incident.exit_code, incident.first_seen = code, first_seen
+    return incident
 
 
 def stop_incident(signal: int, line: Line) -> Incident:
