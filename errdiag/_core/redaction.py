@@ -33,10 +33,10 @@ _INNOCENT_WORDS = re.compile(
 )
 _ENVIRONMENT_KEY = re.compile(r"[A-Z\d_]+_KEY")
 
-# Azure's `abfs://container@account` holds no credential. A password may hold `/` or `@`.
+# Azure's `abfs://container@account` holds no credential. A password may hold `/` and `@`.
 _CREDENTIALS = re.compile(
     r"(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)"
-    r"(?:[^\s/?#'\"<>]{1,2000}|[^\s/:@'\"<>]{0,200}:(?!\d+[/?#])[^\s'\"<>@]{1,2000})(?=@)"
+    r"(?:[^\s/:@'\"<>]{0,200}:(?!\d+[/?#])[^\s'\"<>]{1,2000}|[^\s/?#'\"<>]{1,2000})(?=@)"
 )
 _QUERY = re.compile(r"\?(?<=\S\?)[^\s'\"<>]*[^\s'\"<>.,;:)\]}]")
 _NAMED_VALUE = re.compile(

@@ -19,6 +19,7 @@ SECRET = "MadeUp0123456789xyz"
         ("redis://:%s@db.invalid:6379", "redis://<redacted>@db.invalid:6379"),
         ("s3://key:a/b+%s@bucket/x", "s3://<redacted>@bucket/x"),
         ("ftp://me:p@%s@h.invalid/x", "ftp://<redacted>@h.invalid/x"),
+        ("ftp://me:p@ss/%s@h.invalid/x", "ftp://<redacted>@h.invalid/x"),
         ("https://%s@h.invalid/r.git", "https://<redacted>@h.invalid/r.git"),
         ("+ export HF_TOKEN=%s", "HF_TOKEN=<redacted>"),
         ("AWS_SECRET_ACCESS_KEY=%s python", "KEY=<redacted> python"),
