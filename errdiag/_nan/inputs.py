@@ -11,8 +11,9 @@ import numpy as np
 
 from errdiag._nan.numpy_events import NumPyEvents
 from errdiag._nan.provenance import Labels, Origin, OriginLedger, Source
+from errdiag._values.arrays import Array, size_of, to_host, widened
+from errdiag._values.non_finite import count_non_finite
 from errdiag._values.objects import Leaf
-from errdiag._values.step_arrays import Array, count_non_finite, size_of, to_host, widened
 
 _REMEMBERED = 64
 _LARGEST_REMEMBERED = 1 << 20  # elements

@@ -17,7 +17,8 @@ import numpy as np
 from errdiag._diagnose.stacks import is_user_file
 from errdiag._nan.provenance import Origin
 from errdiag._nan.sites import Site, current_frames
-from errdiag._values.step_arrays import describe, is_inexact
+from errdiag._values.arrays import is_inexact
+from errdiag._values.descriptions import describe
 
 _NOTICE = re.compile(r"(invalid value|overflow|divide by zero) encountered in (?:scalar )?(\w+)")
 _Key = tuple[str, int, str]

@@ -16,7 +16,8 @@ from typing import Any, Literal
 import numpy as np
 
 from errdiag._nan.sites import Site
-from errdiag._values.step_arrays import Array, describe, number_text, to_host, widened
+from errdiag._values.arrays import Array, to_host, widened
+from errdiag._values.descriptions import describe, number_text
 
 Source = Literal["operation", "numpy", "index", "batch", "state", "constant"]
 Labels = Array  # of uint16, in the shape of a value, and 0 where that is finite

@@ -11,8 +11,9 @@ from errdiag._nan.inputs import Inputs
 from errdiag._nan.interface import Tracer
 from errdiag._nan.numpy_events import NumPyEvents
 from errdiag._nan.provenance import Origin, OriginLedger
+from errdiag._values.arrays import kind_of
+from errdiag._values.non_finite import count_non_finite
 from errdiag._values.objects import Leaf
-from errdiag._values.step_arrays import count_non_finite, kind_of
 
 
 class Tracers:

@@ -1,4 +1,7 @@
-"""What kind of array or table a value is, and what it holds. Imports only what it brought along."""
+"""Which library's array a value is, its shape and dtype, and its values in host memory.
+
+No library is imported before the user's code has made an array, NumPy included.
+"""
 
 from __future__ import annotations
 
@@ -7,82 +10,114 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from errdiag._values.classes import has_base, is_user_class
+from errdiag._values.classes import has_base, is_user_class, lineage_of
+from errdiag._values.tables import column_values, has_columns
 
-_MOST_COLUMNS = 256  # a wider DataFrame is a matrix
-_LARGEST_LAZY = 1 << 26  # elements; an array on disk may be larger than memory
-_LIBRARIES = (
-    ("numpy", "ndarray", "numpy"),
-    ("numpy", "generic", "numpy"),
-    ("torch", "Tensor", "torch"),
-    ("pyarrow", "Array", "arrow"),
-    ("pyarrow", "ChunkedArray", "arrow"),
-    ("pyarrow", "Scalar", "arrow"),
-    ("polars", "Series", "polars"),
-)
+if TYPE_CHECKING:
+    import numpy as np
+
+    Array = np.ndarray[Any, Any]
+else:
+    Array = Any
+
+Kind = Literal["numpy", "jax", "torch"]
+Library = Literal[Kind, "jax-reference", "torch-lazy", "arrow", "polars", "scipy", "other"]
+
+_LARGEST_ON_DISK = 1 << 26  # elements; such an array may be larger than memory
+# The first row that names a base of the class decides.
+_LIBRARIES: dict[tuple[str, str], Library] = {
+    ("numpy", "ndarray"): "numpy",
+    ("numpy", "generic"): "numpy",
+    ("torch", "UninitializedTensorMixin"): "torch-lazy",
+    ("torch", "Tensor"): "torch",
+    ("jax", "Ref"): "jax-reference",
+    ("pyarrow", "Array"): "arrow",
+    ("pyarrow", "ChunkedArray"): "arrow",
+    ("pyarrow", "Scalar"): "arrow",
+    ("polars", "Series"): "polars",
+}
 
 
-def library_of(value: object) -> str | None:
+def library_of(value: object) -> Library | None:
     """Which library's array `value` is, if it is one. "other" is any that NumPy can convert."""
-    for package, name, library in _LIBRARIES:
-        if has_base(value, package, name):
-            return library
-    if "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ())):
-        return "jax"
-    if has_base(value, "scipy") and hasattr(value, "tocoo"):
-        return "scipy"
-    cls = type(value)
-    converts = hasattr(cls, "__array__") and not is_user_class(cls) and hasattr(value, "shape")
-    return "other" if converts and not _is_table(value) else None
-
-
-def columns_of(value: Any) -> dict[Any, Any] | None:
-    """The columns of an Arrow, polars or pandas table."""
-    if not _is_table(value):
+    cls: type = type(value)
+    library = _library_of_class(cls)
+    if library == "other" and (not hasattr(value, "shape") or has_columns(value)):
         return None
-    if has_base(value, "pyarrow"):
-        pairs = zip(value.schema.names, value.columns, strict=True)
-    elif has_base(value, "polars"):
-        pairs = zip(value.columns, value.get_columns(), strict=True)
-    else:
-        pairs = value.items()
-    columns: dict[Any, Any] = {}
-    for position, (name, column) in enumerate(pairs):
-        columns[f"{name}#{position}" if name in columns else name] = column
-    return columns
+    return library
 
 
-def _is_table(value: Any) -> bool:
-    if has_base(value, "pandas", "DataFrame"):
-        return len(value.columns) <= _MOST_COLUMNS
-    is_arrow = has_base(value, "pyarrow", "Table") or has_base(value, "pyarrow", "RecordBatch")
-    return is_arrow or has_base(value, "polars", "DataFrame")
+def kind_of(value: object) -> Kind | None:
+    """The library of an array that a step computes with, if its values are there to be read."""
+    cls: type = type(value)
+    library = _library_of_class(cls)
+    if library == "torch":
+        return None if _is_hollow(value) else library
+    return library if library == "numpy" or library == "jax" else None
 
 
-def shape_of(value: Any, library: str) -> tuple[int, ...]:
+def is_lazy(value: object) -> bool:
+    """Whether `value` is a weight of a lazy torch module, which its first call will make."""
+    cls: type = type(value)
+    return _library_of_class(cls) == "torch-lazy"
+
+
+def is_reference(value: object) -> bool:
+    """Whether `value` is one of JAX's mutable arrays, which has to be read with `[...]`."""
+    cls: type = type(value)
+    return _library_of_class(cls) == "jax-reference"
+
+
+@functools.lru_cache(maxsize=1000)
+def _library_of_class(cls: type) -> Library | None:
+    lineage = lineage_of(cls)
+    for base, library in _LIBRARIES.items():
+        if base in lineage:
+            return library
+    if issubclass(cls, getattr(sys.modules.get("jax"), "Array", ())):
+        return "other" if ("jax", "Tracer") in lineage else "jax"
+    if ("scipy", None) in lineage and hasattr(cls, "tocoo"):
+        return "scipy"
+    converts = any("__array__" in vars(base) for base in cls.__mro__)
+    return "other" if converts and not is_user_class(cls) else None
+
+
+def _is_hollow(tensor: Any) -> bool:
+    """It has a shape and no values. FSDP frees a tensor's memory, and a read would then crash."""
+    torch = sys.modules["torch"]
+    if tensor.is_meta:
+        return True
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    try:
+        return bool(tensor.numel() and not tensor.untyped_storage().nbytes())
+    except RuntimeError:  # it has no storage of its own, as under vmap
+        return False
+
+
+def shape_of(value: Any, library: Library) -> tuple[int, ...]:
     if library == "arrow":
         return () if has_base(value, "pyarrow", "Scalar") else (len(value),)
+    if library == "torch-lazy":
+        return ()
     if library == "torch" and value.is_nested:
         return (value.size(0),)
     return tuple(value.shape)
 
 
-def dtype_of(value: Any, library: str) -> Any:
+def size_of(value: Any) -> int:
+    return math.prod(getattr(value, "shape", ()))
+
+
+def dtype_of(value: Any, library: Library) -> Any:
     """None for a column of nothing but nulls, which has no type of its own."""
     if library not in ("arrow", "polars"):
         return getattr(value, "dtype", "")
     name = str(value.type if library == "arrow" else value.dtype)
     # What is nested may be inferred anew for each batch, from the values that it happens to hold.
     return None if name.lower() == "null" else re.split(r"[<(]", name)[0]
-
-
-@functools.lru_cache(maxsize=256)
-def is_inexact(dtype: Any) -> bool:
-    """Whether a NumPy dtype can hold NaN. bfloat16 and float8 are no `np.floating`."""
-    return dtype.kind in "fc" or "float" in dtype.name
 
 
 def dtype_name(dtype: Any) -> str:
@@ -92,97 +127,83 @@ def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype))
 
 
-def as_numpy(value: Any, library: str) -> Any:
-    """The values as a NumPy array, without nulls or masked ones. None if they are not to be had."""
-    import numpy as np
+def is_inexact(value: Any) -> bool:
+    """Whether `value` is a number or an array that could hold NaN."""
+    kind = kind_of(value)
+    if kind == "torch":
+        return bool(value.is_floating_point() or value.is_complex())
+    return is_inexact_dtype(value.dtype) if kind else issubclass(type(value), float | complex)
 
+
+@functools.lru_cache(maxsize=256)
+def is_inexact_dtype(dtype: Any) -> bool:
+    """Whether a dtype of NumPy or JAX can hold NaN."""
+    # To NumPy, bfloat16 and the 8-bit floats are no floats; a PRNG key's dtype has no kind.
+    return has_base(dtype, "numpy", "dtype") and (dtype.kind in "fc" or "float" in dtype.name)
+
+
+def as_numpy(value: Any, library: Library) -> Any:
+    """The values as a NumPy array, without nulls or masked ones. None if they are not to be had."""
     if library == "torch":
-        return _tensor_values(value)
-    if library == "scipy":
+        with contextlib.suppress(TypeError, RuntimeError):
+            return value.numpy()  # most tensors, without a copy
+        if _is_hollow(value):
+            return None
+    elif library == "scipy":
         return value.tocoo().data
-    if library in ("arrow", "polars"):
-        parts = list(_arrow_parts(value) if library == "arrow" else _polars_parts(value))
-        if len(parts) == 1:
-            return parts[0]
-        return np.fromiter(parts, object, len(parts))
-    if has_base(value, "numpy", "MaskedArray"):
+    elif library in ("arrow", "polars"):
+        return column_values(value)
+    elif has_base(value, "numpy", "MaskedArray"):
         return value.compressed()
-    if library == "jax" and str(value.dtype).startswith("key<"):
+    elif library == "jax" and str(value.dtype).startswith("key<"):
         value = sys.modules["jax"].random.key_data(value)
     try:
-        if library == "other" and math.prod(value.shape) > _LARGEST_LAZY:
+        if library == "torch-lazy" or (library == "other" and size_of(value) > _LARGEST_ON_DISK):
             return None
+        return to_host(value[...] if library == "jax-reference" else value)
+    except (TypeError, RuntimeError):  # it is on a device, is packed, or refuses to be made dense
+        return None
+
+
+def to_host(value: Any) -> Array:
+    """A number or an array as NumPy's. It may be a view: holding one stops JAX from donating."""
+    import numpy as np
+
+    if kind_of(value) != "torch":
         return np.asarray(value)
-    except (TypeError, RuntimeError):  # it is on a device, or refuses to be made dense
-        return None
+    # A tensor that NumPy has seen can never be resized again, so NumPy gets a copy.
+    tensor = stored_elements(value).to("cpu", copy=True).resolve_conj().resolve_neg()
+    try:
+        host: Array = tensor.numpy()
+    except TypeError:  # NumPy lacks the dtype
+        host = (tensor.cfloat() if tensor.is_complex() else tensor.float()).numpy()
+    return host
 
 
-def _arrow_parts(column: Any) -> Iterator[Any]:
-    """The flat arrays inside a column, however its lists and structs are nested."""
-    import numpy as np
-
-    arrow = sys.modules["pyarrow"]
-    if isinstance(column, arrow.Scalar):
-        column = arrow.repeat(column, 1)
-    if isinstance(column, arrow.ChunkedArray):
-        inner = column.chunks
-    elif isinstance(column, arrow.ExtensionArray):
-        inner = [column.storage]
-    elif isinstance(column, arrow.DictionaryArray):
-        inner = [column.dictionary_decode()]
-    elif isinstance(column, arrow.StructArray):
-        inner = column.flatten()
-    elif hasattr(column, "flatten") and not isinstance(column, arrow.MapArray):
-        inner = [column.flatten()]  # unlike `values`, this heeds a slice's bounds
-    elif column.type.num_fields:
-        yield np.fromiter(column.to_pylist(), object, len(column))
-        return
-    else:
-        yield column.drop_null().to_numpy(zero_copy_only=False)
-        return
-    for part in inner:
-        yield from _arrow_parts(part)
-
-
-def _polars_parts(column: Any) -> Iterator[Any]:
-    column = column.drop_nulls()
-    if not column.dtype.is_nested():
-        yield column.to_numpy()
-    elif hasattr(column.dtype, "fields"):
-        for part in column.struct.unnest().get_columns():
-            yield from _polars_parts(part)
-    else:
-        yield from _polars_parts(column.explode())
-
-
-def _tensor_values(tensor: Any) -> Any:
-    with contextlib.suppress(TypeError, RuntimeError):
-        return tensor.numpy()
-    if tensor.is_meta:
-        return None
-    if tensor.is_quantized:
-        return tensor.int_repr().numpy()
-    torch = sys.modules["torch"]
+def stored_elements(tensor: Any) -> Any:
+    """The elements of a torch tensor that this process stores, as a plain tensor."""
     tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
-    elif tensor.layout != torch.strided:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    tensor = tensor.cpu().resolve_conj().resolve_neg()
-    with contextlib.suppress(TypeError):
-        return tensor.numpy()
-    with contextlib.suppress(TypeError, RuntimeError):  # a packed dtype, or a tensor subclass
-        return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32).numpy()
-    return None
+    if hasattr(tensor, "to_local"):  # a DTensor
+        tensor = tensor.to_local()
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    if tensor.is_nested and not tensor.is_contiguous():  # its buffer has gaps
+        return sys.modules["torch"].cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    is_packed = tensor.is_nested or str(tensor.layout).startswith("torch.sparse")
+    return tensor.values() if is_packed else tensor
 
 
-def count_non_finite(values: Any) -> tuple[int, int]:
-    """How many of a NumPy array's values are NaN, and how many infinite."""
+def widened(host: Array) -> Array:
+    """`host` in a dtype that NumPy computes with at full speed."""
+    narrow = host.dtype.itemsize < 4 and is_inexact_dtype(host.dtype)
+    return host.astype("float32") if narrow else host
+
+
+def to_float(value: Any) -> float:
+    """The mean of a number or an array."""
     import numpy as np
 
-    if values.dtype.names:
-        counts = [count_non_finite(values[name]) for name in values.dtype.names]
-        return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
-    if not is_inexact(values.dtype):
-        return 0, 0
-    return int(np.isnan(values).sum()), int(np.isinf(values).sum())
+    with np.errstate(all="ignore"):
+        return float(np.real(widened(to_host(value))).mean(dtype=np.float64))

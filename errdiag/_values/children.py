@@ -20,8 +20,9 @@ from pathlib import PurePath
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from errdiag._values.arrays import columns_of, library_of
+from errdiag._values.arrays import library_of
 from errdiag._values.classes import has_base, is_user_class, package_of
+from errdiag._values.tables import columns_of
 
 PLAIN = frozenset({int, bool, str, bytes, type(None)})
 SCALARS = PLAIN | {float}

@@ -11,7 +11,7 @@ from errdiag._diagnose.stacks import is_user_file
 def has_base(value: object, package: str, name: str | None = None) -> bool:
     """`isinstance` for a class of a library that need not be installed."""
     cls: type = type(value)
-    return (package, name) in _bases(cls)
+    return (package, name) in lineage_of(cls)
 
 
 def package_of(cls: type) -> str:
@@ -32,7 +32,8 @@ def has_dataset_methods(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1000)
-def _bases(cls: type) -> frozenset[tuple[str, str | None]]:
+def lineage_of(cls: type) -> frozenset[tuple[str, str | None]]:
+    """The package of each base, with the base's name and without."""
     return frozenset(
         (package_of(base), name) for base in cls.__mro__ for name in (None, base.__name__)
     )

@@ -13,9 +13,10 @@ from typing import Any
 from errdiag._core.failure import Failure
 from errdiag._core.text import counted, encodable
 from errdiag._diagnose.context import identifying
-from errdiag._values.arrays import as_numpy, count_non_finite, library_of
+from errdiag._values.arrays import as_numpy, library_of
 from errdiag._values.children import PLAIN, SCALARS, Unopened
 from errdiag._values.classes import has_base
+from errdiag._values.non_finite import NonFinite, count_on_host
 from errdiag._values.paths import ROOT, is_exempt
 from errdiag._values.walk import leaves
 
@@ -36,8 +37,9 @@ def find_non_finite(
     for name, (nans, infinities, size) in totals.items():
         if (nans or infinities) and not is_exempt(name, exempt):
             subject = "the sample" if name == ROOT else name
-            found = [f"{nans:,} NaN"] * bool(nans) + [f"{infinities:,} infinite"] * bool(infinities)
-            message = f"{subject} holds {' and '.join(found)} among {counted(size, 'value')}"
+            message = (
+                f"{subject} holds {NonFinite(nans, infinities)} among {counted(size, 'value')}"
+            )
             if size == 1:
                 message = f"{subject} is {'NaN' if nans else 'infinite'}"
             yield Failure("non-finite", encodable(message), field=encodable(name))
@@ -92,7 +94,7 @@ def _count(value: Any) -> tuple[int, ...]:
         return cmath.isnan(value), cmath.isinf(value), 1
     if isinstance(value, Decimal):
         return value.is_nan(), value.is_infinite(), 1
-    return (*count_non_finite(value), value.size) if has_base(value, "numpy", "ndarray") else ()
+    return (*count_on_host(value), value.size) if has_base(value, "numpy", "ndarray") else ()
 
 
 def _bytes_of(value: Any) -> bytes:

@@ -22,7 +22,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from errdiag._diagnose.stacks import is_user_file
-from errdiag._values.step_arrays import is_inexact, is_lazy, is_reference, kind_of
+from errdiag._values.arrays import is_inexact, is_lazy, is_reference, kind_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
 _OFTEN_EMPTY = frozenset({dict, OrderedDict})  # a torch module has a dozen tables of hooks

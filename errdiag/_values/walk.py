@@ -17,7 +17,14 @@ from decimal import Decimal
 from math import isfinite
 from typing import Any
 
-from errdiag._values.arrays import as_numpy, dtype_of, is_inexact, library_of, shape_of
+from errdiag._values.arrays import (
+    Library,
+    as_numpy,
+    dtype_of,
+    is_inexact_dtype,
+    library_of,
+    shape_of,
+)
 from errdiag._values.children import PLAIN, SCALARS, Attributes, Unopened
 from errdiag._values.classes import has_base
 from errdiag._values.ownership import own_children
@@ -102,11 +109,11 @@ class Walker:
             if dtype.hasobject or dtype.names:
                 self.suspect = True  # rare enough for the slow walk
             elif dtype.kind not in "US":
-                self._inexact[dtype] = is_inexact(dtype)
+                self._inexact[dtype] = is_inexact_dtype(dtype)
                 return self._numpy(value, depth)
         return ARRAY, dtype, value.shape
 
-    def _array(self, value: Any, depth: int, library: str) -> Layout:
+    def _array(self, value: Any, depth: int, library: Library) -> Layout:
         if library == "torch" and not (value.is_floating_point() or value.is_complex()):
             return ARRAY, value.dtype, shape_of(value, library)
         if self._isfinite is None:  # torch runs without NumPy

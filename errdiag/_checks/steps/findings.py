@@ -14,7 +14,7 @@ from errdiag._core.text import counted, encodable
 from errdiag._diagnose.stacks import choose_locations
 from errdiag._nan.provenance import Origin
 from errdiag._nan.sites import Site
-from errdiag._values.step_arrays import count_text, number_text
+from errdiag._values.descriptions import number_text
 
 _LISTED = 8
 _PASSES = {
@@ -164,7 +164,7 @@ def _effect(reached: Spoiled, loss: float | None) -> str:
     if sum(reached.found) == 1 and reached.role == "metric":
         return f"{finite}{name} is {'NaN' if reached.found.nans else 'infinite'}"
     values = "values" if sum(reached.found) > 1 else "value"
-    return f"{finite}{name} now holds {count_text(reached.found)} {values}"
+    return f"{finite}{name} now holds {reached.found} {values}"
 
 
 def _damage(spoiled: Sequence[Spoiled], loss: float | None) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from errdiag._nan.provenance import Origin
+from errdiag._values.arrays import size_of, to_float
+from errdiag._values.non_finite import NonFinite, count_non_finite
 from errdiag._values.objects import Leaf
 from errdiag._values.paths import is_exempt
-from errdiag._values.step_arrays import NonFinite, count_non_finite, size_of, to_float
 
 Role = Literal["loss", "state", "metric"]
 Key = tuple[Role, str]

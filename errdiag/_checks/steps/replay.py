@@ -18,15 +18,9 @@ from errdiag._diagnose.stacks import is_user_file
 from errdiag._nan.numpy_events import NumPyEvents
 from errdiag._nan.provenance import Origin, ReplayStopped
 from errdiag._nan.tracers import Tracers
+from errdiag._values.arrays import is_inexact, kind_of, size_of, to_host, widened
+from errdiag._values.non_finite import count_non_finite
 from errdiag._values.objects import Leaf, leaves_of
-from errdiag._values.step_arrays import (
-    count_non_finite,
-    is_inexact,
-    kind_of,
-    size_of,
-    to_host,
-    widened,
-)
 
 Run = Callable[[Any], dict[Key, object]]  # one step on a batch, from the timeline's state
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from errdiag._diagnose.stacks import is_user_file
+from errdiag._values.arrays import is_inexact, kind_of, size_of
+from errdiag._values.descriptions import type_text
 from errdiag._values.objects import Leaf, leaves_of
-from errdiag._values.step_arrays import is_inexact, kind_of, size_of, type_text
 from errdiag.errors import ConfigError
 
 _FORMS = (

@@ -29,7 +29,7 @@ from errdiag._probes.compile_clock import seconds_compiling
 from errdiag._probes.import_hooks import when_imported
 from errdiag._probes.watchdog import Watchdog
 from errdiag._settings import Config
-from errdiag._values.step_arrays import kind_of, to_float
+from errdiag._values.arrays import kind_of, to_float
 from errdiag.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 from errdiag._nan.for_jax.hooks.primitives import INDEXING, Lookup
 from errdiag._nan.for_jax.host import HostArray
 from errdiag._nan.for_jax.values import Primitive
-from errdiag._values.step_arrays import type_text
+from errdiag._values.descriptions import type_text
 
 
 class Starts(NamedTuple):

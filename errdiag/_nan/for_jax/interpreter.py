@@ -14,7 +14,7 @@ from errdiag._nan.for_jax.hooks import Program, Scope, primitives
 from errdiag._nan.for_jax.host import HostArray
 from errdiag._nan.for_jax.values import Primitive, Value, rearranged
 from errdiag._nan.provenance import ReplayStopped
-from errdiag._values.step_arrays import kind_of
+from errdiag._values.arrays import kind_of
 
 # Running code is a generator, which pauses at a collective until the other shards have reached it.
 Running = Generator[shards.CollectiveRequest, list[Value], list[Value]]

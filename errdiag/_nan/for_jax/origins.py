@@ -25,7 +25,8 @@ from errdiag._nan.provenance import (
     only_label,
     side_by_side,
 )
-from errdiag._values.step_arrays import count_non_finite, is_inexact, is_reference, surely_finite
+from errdiag._values.arrays import is_inexact, is_reference
+from errdiag._values.non_finite import count_non_finite, surely_finite
 
 
 class JaxOrigins:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from errdiag._nan.provenance import Labels, along, nearest, only_label, side_by_side
-from errdiag._values.step_arrays import is_inexact
+from errdiag._values.arrays import is_inexact
 
 LabelsOf = Callable[[Any], Labels | None]
 

@@ -20,7 +20,8 @@ from errdiag._nan.for_torch.flow import TorchCall
 from errdiag._nan.inputs import Inputs
 from errdiag._nan.provenance import Labels, Operation, OriginLedger
 from errdiag._nan.sites import Site, current_frames
-from errdiag._values.step_arrays import count_non_finite, is_inexact
+from errdiag._values.arrays import is_inexact
+from errdiag._values.non_finite import count_non_finite
 
 # Their results hold whatever was in that memory before.
 _UNINITIALISED = re.compile(r"(?:new_)?empty|resize_|set_$")

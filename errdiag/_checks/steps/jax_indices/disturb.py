@@ -11,7 +11,7 @@ from errdiag._nan.for_jax.hooks.primitives import INDEXING
 from errdiag._nan.for_jax.host import HostArray
 from errdiag._nan.for_jax.values import Primitive, Value
 from errdiag._nan.provenance import Origin
-from errdiag._values.step_arrays import is_inexact
+from errdiag._values.arrays import is_inexact
 
 
 class Disturber:

@@ -19,7 +19,7 @@ from errdiag._core.text import one_line
 from errdiag._diagnose.stacks import is_user_file
 from errdiag._nan.for_jax import hooks
 from errdiag._nan.sites import Site, current_frames
-from errdiag._values.step_arrays import kind_of
+from errdiag._values.arrays import kind_of
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from errdiag._core.text import byte_size
+from errdiag._values.arrays import kind_of
+from errdiag._values.non_finite import NonFinite, count_non_finite
 from errdiag._values.objects import Leaf
-from errdiag._values.step_arrays import NonFinite, count_non_finite, kind_of
 
 LARGEST_COPIED = 64 << 20
 _PIECE = 1 << 18  # elements

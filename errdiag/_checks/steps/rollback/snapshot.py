@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from errdiag._values import objects
-from errdiag._values.step_arrays import is_lazy, is_reference, kind_of
+from errdiag._values.arrays import is_lazy, is_reference, kind_of
 
 _BYTES_PER_RECORD = 100
 _RESOURCES = (io.IOBase, threading.Thread, type(threading.Lock()), type(threading.RLock()))

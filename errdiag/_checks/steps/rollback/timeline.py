@@ -12,8 +12,9 @@ from errdiag._checks.steps.rollback.draws import Draws
 from errdiag._checks.steps.rollback.large_arrays import LargeArrays
 from errdiag._checks.steps.rollback.roots import Root, find_roots
 from errdiag._checks.steps.rollback.snapshot import RandomState, Snapshot
+from errdiag._values.arrays import kind_of
+from errdiag._values.non_finite import surely_finite
 from errdiag._values.objects import Leaf, Walk, leaves_of, shape_of
-from errdiag._values.step_arrays import kind_of, surely_finite
 
 Advance = Callable[[Any, Any], Any]  # from a state and a batch to the next state
 

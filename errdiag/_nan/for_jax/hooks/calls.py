@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from errdiag._core.failure import Location
-from errdiag._values.step_arrays import type_text
+from errdiag._values.descriptions import type_text
 
 _EVENTS = "/jax/core/compile/"
 _TRACING_EVENT = f"{_EVENTS}jaxpr_trace_duration"
