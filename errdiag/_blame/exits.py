@@ -9,14 +9,16 @@ from collections.abc import Hashable
 from errdiag._blame.case import Case
 from errdiag._blame.events import Fate, Finality
 from errdiag._core.failure import Failure
-from errdiag._diagnose.classify.system_faults import SIGNALS, SIGNATURES
+from errdiag._core.hint import Hint
+from errdiag._diagnose.classify.signals import SIGNALS
+from errdiag._diagnose.classify.system_faults import SIGNATURES
 
 _SIGABRT, _SIGKILL, _SIGTERM = -6, -9, -15
 _MOST_UNRANKED = 64
 _RANK_BY_LAUNCHER = "The traceback names no rank; this is the one that the launcher saw fail first."
-_UNEXPLAINED = (
-    "It left no traceback in these logs. Look for a sys.exit or an os._exit, or for its standard "
-    "error in another file."
+_UNEXPLAINED = Hint(
+    "It left no traceback in these logs.",
+    "Look for a sys.exit or an os._exit, or for its standard error in another file.",
 )
 
 

@@ -8,23 +8,26 @@ from dataclasses import dataclass, replace
 from errdiag._blame.case import Case
 from errdiag._blame.events import MOST_RANKS, Event, JobFacts
 from errdiag._core.failure import Failure
+from errdiag._core.hint import Hint
 
-_STUCK = (
+_STUCK = Hint(
     "It never reached the collective: it was stuck reading data (errdiag scan finds a sample that "
-    "hangs), in a loop or on a lock, or it took another branch. Take its stack with py-spy dump "
-    "when it stalls again."
+    "hangs), in a loop or on a lock, or it took another branch.",
+    "Take its stack with py-spy dump when it stalls again.",
+    runs_errdiag=True,
 )
-_VANISHED = (
+_VANISHED = Hint(
     "Its output just stops, as when a process is killed, its node goes down, or it runs out of "
-    "batches before the others. Look for an oom-kill in that node's dmesg, or in the scheduler's "
-    "accounting."
+    "batches before the others.",
+    "Look for an oom-kill in that node's dmesg, or in the scheduler's accounting.",
 )
-_BAD_LINK = (
-    "It lost a connection while the other ranks were still running. Check the network of its node."
+_BAD_LINK = Hint(
+    "It lost a connection while the other ranks were still running.",
+    "Check the network of its node.",
 )
-_MISMATCH = (
-    "The ranks must call the same collectives in the same order. Look for a branch that only "
-    "this rank takes, or for uneven numbers of batches."
+_MISMATCH = Hint(
+    "The ranks must call the same collectives in the same order.",
+    "Look for a branch that only this rank takes, or for uneven numbers of batches.",
 )
 _LEFT_EARLY = "The others may have left early, rather than this rank come late."
 _NOT_GIVEN = "The logs hold nothing of this rank, so its file may just be missing."

@@ -62,6 +62,11 @@ def defused(text: str) -> str:
     return CI_COMMAND.sub(r"\g<0> ", text)
 
 
+def uncapitalised(text: str) -> str:
+    """`text` for the middle of a sentence. A name such as NCCL or NumPy keeps its capital."""
+    return text[0].lower() + text[1:] if re.match(r"[A-Z](?:[a-z]+\b| )", text) else text
+
+
 def one_line(text: str) -> str:
     """`text`, printable and with its white space folded."""
     return " ".join(printable(text).split())

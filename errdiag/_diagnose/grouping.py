@@ -30,21 +30,15 @@ def fingerprint(failure: Failure) -> str:
 def to_finding(failure: Failure, count: int = 1) -> Finding:
     """The finding for a group of which `failure` is the example."""
     rule = RULES[failure.rule]
-    diagnosis = _diagnose(failure)
-    if failure.cause:
-        deeper = diagnose(failure.cause.exception_type, failure.cause.message)
-        if diagnosis.category in (None, "runtime") and deeper.category != "break_request":
-            diagnosis = deeper
-    specific_hint = diagnosis.hint if failure.rule == "exception" else None
     return Finding(
         rule=rule.id,
-        category=failure.category or diagnosis.category or rule.category,
+        category=failure.category or _deepest_diagnosis(failure).category or rule.category,
         severity=failure.severity or rule.severity,
         fingerprint=fingerprint(failure),
         count=count,
         exception_type=failure.exception_type,
         message=failure.message,
-        hint=failure.hint or specific_hint or rule.hint_for(failure.field),
+        hint=str(specific_hint(failure) or rule.hint_for(failure.field)),
         locations=list(failure.locations),
         cause=failure.cause,
         field=failure.field,
@@ -54,6 +48,13 @@ def to_finding(failure: Failure, count: int = 1) -> Finding:
         context=dict(failure.context) or None,
         output=failure.output,
         traceback=failure.traceback,
+    )
+
+
+def specific_hint(failure: Failure) -> str | None:
+    """Its own hint or its exception's, if there is a better one than its rule's."""
+    return failure.hint or (
+        _deepest_diagnosis(failure).hint if failure.rule == "exception" else None
     )
 
 
@@ -174,6 +175,16 @@ class Groups:
 
     def __len__(self) -> int:
         return len(self._groups)
+
+
+def _deepest_diagnosis(failure: Failure) -> Diagnosis:
+    """That of its cause, if its own says little."""
+    diagnosis = _diagnose(failure)
+    if failure.cause:
+        deeper = diagnose(failure.cause.exception_type, failure.cause.message)
+        if diagnosis.category in (None, "runtime") and deeper.category != "break_request":
+            diagnosis = deeper
+    return diagnosis
 
 
 def _diagnose(failure: Failure) -> Diagnosis:

@@ -40,7 +40,7 @@ def describe_crash(process: WorkerProcess, status: int, depth: int) -> Failure:
         message,
         locations=choose_locations(_telling_stack(process.take_dump(), crashed=True), depth),
         category=known.category if known else None,
-        hint=known.hint if known else _KILLED if status == -signal.SIGKILL else None,
+        hint=str(known.hint) if known else _KILLED if status == -signal.SIGKILL else None,
         kind=kind,
         output=output,
     )

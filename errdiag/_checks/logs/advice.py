@@ -1,4 +1,4 @@
-"""The errdiag command that takes a data or checkpoint fault further."""
+"""What to do about a failure in a log: its hint, and the errdiag command to run next."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from errdiag._blame.case import Case
 from errdiag._blame.events import NextCommand
 from errdiag._core.failure import Failure, Location
+from errdiag._core.hint import Hint
+from errdiag._core.rules import RULES
 from errdiag._diagnose.classify import diagnose
+from errdiag._diagnose.grouping import specific_hint
 from errdiag._diagnose.stacks import display_path, looks_like_library
 
 _LOADS_CHECKPOINT = re.compile(
@@ -25,14 +29,17 @@ _PLACEHOLDERS = {"scan": "DATASET.py", "check-ckpt": "CHECKPOINT"}
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
 _LOADS_DATA = re.compile(r"torch/utils/data/|/grain/|/webdataset/|/datasets/")
 
-_OUTLIVED = "The job went on after this. Check whether it needed what this line was doing."
+_FIX_THE_LINE = "Fix the line shown, or the value that reached it."
+_OUTLIVED = Hint("The job went on after this.", "Check whether it needed what this line was doing.")
 _OUTSIDE_DATASETS = {
     "FileNotFoundError": "Check the path, and that the file exists on every node.",
-    "KeyError": "The key is absent. Look for a renamed setting, column or label.",
+    "KeyError": Hint("The key is absent.", "Look for a renamed setting, column or label."),
     "ZeroDivisionError": "Find why the divisor is zero.",
     "TypeError": "Look for a wrong argument, or for a value that is None.",
     "AttributeError": "Look for a value that is None, or for a name that a library has changed.",
-    "ValueError": "A value is not what this line expects. Find where that value came from.",
+    "ValueError": Hint(
+        "A value is not what this line expects.", "Find where that value came from."
+    ),
 }
 
 
@@ -63,7 +70,28 @@ def next_command(failure: Failure, frames: Sequence[Location]) -> NextCommand | 
     return None
 
 
-def general_hint(failure: Failure, command: NextCommand | None, was_outlived: bool) -> str | None:
+def hint_for(case: Case, *, is_fatal: bool) -> str:
+    hint, command = _hint(case, was_outlived=not is_fatal), case.event.next_command
+    if not command or not is_fatal or case.is_victim or hint.runs_errdiag:
+        return str(hint)
+    advice = _as_advice(command)
+    return f"{hint} {advice[0].upper()}{advice[1:]}."
+
+
+def next_step(root: Case) -> str:
+    """What to do about the root cause, as a clause."""
+    command = root.event.next_command
+    return _as_advice(command) if command else _hint(root, was_outlived=False).next_step
+
+
+def _hint(case: Case, *, was_outlived: bool) -> Hint:
+    failure = case.failure
+    general = _general_hint(failure, case.event.next_command, was_outlived)
+    default = _FIX_THE_LINE if failure.rule == "exception" else RULES[failure.rule].hint
+    return Hint(general or specific_hint(failure) or default)
+
+
+def _general_hint(failure: Failure, command: NextCommand | None, was_outlived: bool) -> str | None:
     """A hint in place of the exception type's own, which takes the code to be reading a sample."""
     is_general = failure.exception_type in _OUTSIDE_DATASETS
     is_in_dataset = command and command.name == "scan" and (command.target or not is_general)
@@ -82,7 +110,7 @@ def command_line(command: NextCommand) -> str:
     return f"errdiag {command.name} {shlex.quote(command.target or _PLACEHOLDERS[command.name])}"
 
 
-def as_advice(command: NextCommand) -> str:
+def _as_advice(command: NextCommand) -> str:
     line = command_line(command)
     if command.name == "check-ckpt":
         return f"run `{line}` to see what is wrong with the checkpoint"

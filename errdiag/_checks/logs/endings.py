@@ -6,7 +6,7 @@ from errdiag._blame.exits import exit_failure
 from errdiag._checks.logs.incident import Incident, quoted
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._core.failure import Failure
-from errdiag._diagnose.classify.system_faults import SIGNALS
+from errdiag._diagnose.classify.signals import SIGNALS
 
 #: strsignal's names, which shells, srun and faulthandler print.
 SIGNAL_NUMBERS = {

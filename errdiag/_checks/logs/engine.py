@@ -15,7 +15,7 @@ from errdiag._checks.logs.headline import headline, unfinished_headline
 from errdiag._checks.logs.reading.job import JobLogs
 from errdiag._checks.logs.reading.sources import STDIN
 from errdiag._checks.logs.unfinished import unfinished
-from errdiag._core.failure import Json
+from errdiag._core.log_details import LogDetails
 from errdiag._core.monitor import Monitor, Progress
 from errdiag._core.report import Finding, Refusal, Report
 from errdiag._core.text import counted
@@ -146,7 +146,7 @@ def _report(job: JobLogs, signal: int | None, *, running: bool) -> Report:
     return report
 
 
-def _details(job: JobLogs, verdict: Verdict) -> Json:
+def _details(job: JobLogs, verdict: Verdict) -> LogDetails:
     root = verdict.root
     command = root.event.next_command if root else None
     return {

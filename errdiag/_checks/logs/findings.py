@@ -9,13 +9,11 @@ from itertools import islice
 from errdiag._blame.case import Case
 from errdiag._blame.events import Fate
 from errdiag._blame.verdict import Verdict
-from errdiag._checks.logs.advice import as_advice, general_hint
+from errdiag._checks.logs.advice import hint_for
 from errdiag._core.report import Finding
-from errdiag._core.rules import RULES
 from errdiag._diagnose.grouping import group_key, rank_findings, to_finding
 
 _ROOT_EVIDENCE = 3
-_FIX_THE_LINE = "Fix the line shown, or the value that reached it."
 
 
 def findings_of(verdict: Verdict) -> list[Finding]:
@@ -35,13 +33,7 @@ def _finding(cases: list[Case], root: Case | None, is_fatal: bool) -> Finding:
     finding.ranks = sorted({rank for case in cases for rank in case.ranks}) or None
     evidence = dict.fromkeys((*first.evidence, *(case.evidence[0] for case in cases)))
     finding.evidence = list(islice(evidence, _ROOT_EVIDENCE if first is root else 1))
-    if finding.hint == RULES["exception"].hint:
-        finding.hint = _FIX_THE_LINE
-    command = first.event.next_command
-    finding.hint = general_hint(failure, command, was_outlived=not is_fatal) or finding.hint
-    if command and is_fatal and not first.is_victim and "errdiag " not in finding.hint:
-        advice = as_advice(command)
-        finding.hint += f" {advice[0].upper()}{advice[1:]}."
+    finding.hint = hint_for(first, is_fatal=is_fatal)
     context = {
         "outcome": _outcome(first, root, is_fatal),
         "host": first.host if first is root else None,

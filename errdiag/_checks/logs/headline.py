@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from itertools import islice
 
 from errdiag._blame.case import Case
 from errdiag._blame.silence import JobRanks
 from errdiag._blame.verdict import Verdict
-from errdiag._checks.logs.advice import as_advice
+from errdiag._checks.logs.advice import next_step
 from errdiag._checks.logs.lines import start_of
 from errdiag._core.ranges import IndexSet, format_ranges
 from errdiag._core.report import Finding
-from errdiag._core.text import counted, one_line
+from errdiag._core.text import counted, one_line, uncapitalised
 
 _MESSAGE_CHARACTERS = 90
-_REFERS_BACK = re.compile(r"(?!if )\w+ (?:it|them)\b")
 _STOPS = {
     "time-limit": "The job reached its time limit",
     "preempted": "The job was preempted",
@@ -28,7 +26,7 @@ _STOPS = {
 
 def headline(verdict: Verdict, findings: list[Finding]) -> str:
     if root := verdict.root:
-        return f"{_what_happened(root, findings[0])}; {_next_step(root, findings[0])}."
+        return f"{_what_happened(root, findings[0])}; {next_step(root)}."
     if verdict.candidates:
         return (
             f"No root cause stands out: {counted(len(verdict.candidates), 'failure')} could each "
@@ -65,21 +63,10 @@ def _what_happened(root: Case, finding: Finding) -> str:
     if finding.rule in ("crash", "hang") and not root.event.has_traceback:
         was_killed = (root.event.exit_code or 0) < 0
         verb = ("were " if len(ranks) > 1 else "was ") if was_killed else ""
-        return f"{who} {verb}{_uncapitalised(message)}"
+        return f"{who} {verb}{uncapitalised(message)}"
     what = f" with {finding.exception_type}" if finding.exception_type else ""
     when = " first" + ("," if what else "") if len(ranks) == 1 else ""
     return f"{who} failed{when}{what}{where}" + (f" ({message})" if message else "")
-
-
-def _next_step(root: Case, finding: Finding) -> str:
-    """A hint ends with what to do."""
-    if command := root.event.next_command:
-        return as_advice(command)
-    *earlier, last = re.split(r"(?<=[\w)])\. (?=[A-Z])", finding.hint.rstrip("."))
-    step = _uncapitalised(last.partition("; ")[0])
-    if earlier and _REFERS_BACK.match(step):
-        return f"{_uncapitalised(earlier[-1])}: {step}"
-    return step
 
 
 def _why_none(ranks: JobRanks) -> str:
@@ -99,7 +86,3 @@ def _named(ranks: Iterable[int]) -> str:
     runs = list(islice(indices.ranges(), 7))
     more = ", ..." if len(runs) > 6 else ""
     return f"rank{'s' if len(indices) > 1 else ''} {format_ranges(runs[:6], ', ')}{more}"
-
-
-def _uncapitalised(text: str) -> str:
-    return text[0].lower() + text[1:] if re.match(r"[A-Z](?:[a-z]+\b| )", text) else text

@@ -1,5 +1,6 @@
 """The rules that logs add to those of datasets."""
 
+from errdiag._core.hint import Hint
 from errdiag._core.rules.rule import Rule
 
 RULES = (
@@ -22,14 +23,21 @@ RULES = (
         "error",
         "preempted",
         "The job was ended from outside: a time limit, a preemption, a cancellation or a signal.",
-        "Resume from the newest good checkpoint; errdiag check-ckpt on the run folder names it.",
+        Hint(
+            "Resume from the newest good checkpoint.",
+            aside="errdiag check-ckpt on the run folder names it.",
+            runs_errdiag=True,
+        ),
     ),
     Rule(
         "logged-error",
         "error",
         "runtime",
         "The log ends at a fatal message that has no traceback.",
-        "Read the lines around the evidence. Logging the traceback too would give the source line.",
+        Hint(
+            "Read the lines around the evidence.",
+            "Logging the traceback too would give the source line.",
+        ),
     ),
     Rule(
         "unfinished",

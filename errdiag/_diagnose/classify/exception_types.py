@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-_DAMAGED = "The file is damaged or cut short. Download or write it again, or remove it."
+from errdiag._core.hint import Hint
+
+_DAMAGED = Hint("The file is damaged or cut short.", "Download or write it again, or remove it.")
 _NETWORK = "Check that the server is reachable from this machine, and retry failed requests."
-_TOO_SLOW = "Find what was being waited for; raise the time limit only if it is merely slow."
-_BAD_VALUE = "A value is not what this line expects. Repair the data, or handle that case here."
-_BAD_TYPE = "A value has another type than this line expects. Often it is a missing one, as None."
-_STOP = "Nothing is wrong if the stop was meant. Lift the stopping condition to run the rest."
+_TOO_SLOW = Hint(
+    "Find what was being waited for.", aside="raise the time limit only if it is merely slow."
+)
+_BAD_VALUE = Hint(
+    "A value is not what this line expects.", "Repair the data, or handle that case here."
+)
+_BAD_TYPE = Hint(
+    "A value has another type than this line expects.",
+    "Often it is a missing one, as None.",
+    refers_back=True,
+)
+_STOP = Hint(
+    "Nothing is wrong if the stop was meant.", "Lift the stopping condition to run the rest."
+)
 _CHUNKS = "Pad the sequence length to a multiple of the feed-forward chunk size."
 _SETTING = "Correct the setting that the message names."
-_MISSING_FEATURE = "This path is not implemented. Choose another option, or implement it."
+_MISSING_FEATURE = Hint("This path is not implemented.", "Choose another option, or implement it.")
 
 #: A hint of None leaves it to the rule.
 BY_TYPE: dict[str, tuple[str, str | None]] = {
     "FileNotFoundError": ("io", "Restore the file, or drop its entry from the dataset's index."),
     "PermissionError": ("io", "Give the user that runs the job access to this path."),
-    "IsADirectoryError": ("io", "A folder stands where a file should. Look for an empty name."),
+    "IsADirectoryError": (
+        "io",
+        Hint("A folder stands where a file should.", "Look for an empty name."),
+    ),
     "ConnectionError": ("network", _NETWORK),
     "ConnectionResetError": ("network", _NETWORK),
     "ConnectionRefusedError": ("network", _NETWORK),
@@ -31,28 +46,46 @@ BY_TYPE: dict[str, tuple[str, str | None]] = {
     "MemoryError": ("out_of_memory", "Load less at a time, or give the job more memory."),
     "OutOfMemoryError": ("out_of_memory", "Lower the batch size or the sequence length."),
     "UnidentifiedImageError": ("data", _DAMAGED),
-    "DecompressionBombError": ("data", "The image is enormous. Shrink it or remove it."),
+    "DecompressionBombError": (
+        "data",
+        Hint("The image is enormous.", "Shrink it or remove it.", refers_back=True),
+    ),
     "BadZipFile": ("data", _DAMAGED),
     "BadGzipFile": ("data", _DAMAGED),
     "ReadError": ("data", _DAMAGED),
     "EOFError": ("data", _DAMAGED),
     "UnpicklingError": ("data", _DAMAGED),
     "LibsndfileError": ("data", _DAMAGED),
-    "ArrowInvalid": ("data", "A row of the data file is malformed. Repair or remove it."),
+    "ArrowInvalid": ("data", Hint("A row of the data file is malformed.", "Repair or remove it.")),
     "JSONDecodeError": ("data", "The text is not JSON: look for a cut, empty or joined line."),
-    "UnicodeDecodeError": ("data", "The text has another encoding. Convert it, or name it here."),
-    "KeyError": ("data", "The key is absent. Look for a renamed column or an unknown label."),
+    "UnicodeDecodeError": (
+        "data",
+        Hint("The text has another encoding.", "Convert it, or name it here.", refers_back=True),
+    ),
+    "KeyError": (
+        "data",
+        Hint("The key is absent.", "Look for a renamed column or an unknown label."),
+    ),
     "IndexError": (
         "data",
-        "An index is out of range. Look for a label past the class count, an empty record, or a "
-        "__len__ that is too large.",
+        Hint(
+            "An index is out of range.",
+            "Look for a label past the class count, an empty record, or a __len__ that is too "
+            "large.",
+        ),
     ),
     "StopIteration": (
         "data",
-        "A next() found nothing. A training loop takes this for the end of the epoch and stops "
-        "silently: give next() a default, or raise another exception.",
+        Hint(
+            "A next() found nothing.",
+            "A training loop takes this for the end of the epoch and stops silently: give next() "
+            "a default, or raise another exception.",
+        ),
     ),
-    "SystemExit": ("process", "sys.exit() ends the whole process. Raise an exception instead."),
+    "SystemExit": (
+        "process",
+        Hint("sys.exit() ends the whole process.", "Raise an exception instead."),
+    ),
     "ValueError": ("data", _BAD_VALUE),
     "TypeError": ("runtime", _BAD_TYPE),
     "AttributeError": ("runtime", _BAD_TYPE),
@@ -62,7 +95,10 @@ BY_TYPE: dict[str, tuple[str, str | None]] = {
     ),
     "ZeroDivisionError": ("compute", "Guard the division: look for an empty record."),
     "FloatingPointError": ("compute", "Guard the operation against zero and extreme values."),
-    "OverflowError": ("compute", "A number is too large for its type. Clip it or widen the type."),
+    "OverflowError": (
+        "compute",
+        Hint("A number is too large for its type.", "Clip it or widen the type.", refers_back=True),
+    ),
     "ImportError": ("syntax", "Install the module into the environment that runs the job."),
     "ModuleNotFoundError": ("syntax", "Install the module into the environment that runs the job."),
     "SyntaxError": ("syntax", "Correct the source at the line shown."),
@@ -91,11 +127,18 @@ BY_TYPE: dict[str, tuple[str, str | None]] = {
 BY_ERRNO: dict[int, tuple[str, str | None]] = {
     5: (
         "io",
-        "The disk or network file system failed to read. Check it, then copy the file again.",
+        Hint(
+            "The disk or network file system failed to read.",
+            "Check it, then copy the file again.",
+            refers_back=True,
+        ),
     ),
     12: ("out_of_memory", "Use fewer workers, or give the job more memory."),
-    24: ("io", "Files are left open. Close each with a `with` block, or raise `ulimit -n`."),
-    28: ("io", "The disk is full. Free some space, or write somewhere else."),
+    24: (
+        "io",
+        Hint("Files are left open.", "Close each with a `with` block, or raise `ulimit -n`."),
+    ),
+    28: ("io", Hint("The disk is full.", "Free some space, or write somewhere else.")),
 }
 
 #: Classes that name their category outright, whatever their message says.

@@ -1,10 +1,12 @@
 """Mistakes in model code that JAX and PyTorch report in their own words."""
 
+from errdiag._core.hint import Hint
 from errdiag._diagnose.classify.signature import Signature
 
-_ODD_BATCH = (
-    "If only some steps fail, their batch differs from the others: often the last one is short. "
-    "Drop it, or pad it."
+_ODD_BATCH = Hint(
+    "If only some steps fail, their batch differs from the others: often the last one is short.",
+    "Drop it, or pad it.",
+    refers_back=True,
 )
 
 _TRACERS = (
@@ -13,14 +15,16 @@ _TRACERS = (
         "compute",
         ("tracerboolconversionerror",),
         "Under jit an array has no value yet, so Python's if, while, and, or and assert cannot "
-        "test it. Use jnp.where or jax.lax.cond, or make the argument static.",
+        "test it.",
+        "Use jnp.where or jax.lax.cond, or make the argument static.",
     ),
     Signature(
         "tracer-to-numpy",
         "compute",
         ("tracerarrayconversionerror",),
-        "NumPy was given an array that has no value yet. Use jax.numpy here; to index a NumPy "
-        "array, convert it with jnp.asarray first.",
+        "NumPy was given an array that has no value yet.",
+        "Use jax.numpy here.",
+        aside="to index a NumPy array, convert it with jnp.asarray first.",
     ),
     Signature(
         "tracer-shape",
@@ -31,29 +35,31 @@ _TRACERS = (
             "slice entries must be static integers",
             "array slice indices must have static",
         ),
-        "Under jit a shape cannot depend on an array's values. Keep the shape fixed and mask with "
-        "jnp.where, slice with jax.lax.dynamic_slice, or make the size a static argument.",
+        "Under jit a shape cannot depend on an array's values.",
+        "Keep the shape fixed and mask with jnp.where, slice with jax.lax.dynamic_slice, or make "
+        "the size a static argument.",
     ),
     Signature(
         "tracer-value",
         "compute",
         ("concretizationtypeerror", "tracerintegerconversionerror"),
         "Under jit an array has no value yet, so float(), int(), range() and .item() cannot read "
-        "it. Return the array and convert it outside, or make the argument static.",
+        "it.",
+        "Return the array and convert it outside, or make the argument static.",
     ),
     Signature(
         "tracer-leak",
         "compute",
         ("unexpectedtracererror", "tracecontexterror"),
-        "A transformed function changed something outside itself. Pass that object in as an "
-        "argument, and return what it computes instead of storing it.",
+        "A transformed function changed something outside itself.",
+        "Pass that object in as an argument, and return what it computes instead of storing it.",
     ),
     Signature(
         "not-an-array",
         "data",
         ("as an abstract array. the problematic value", "is not a valid jax type"),
-        "A jitted function takes only arrays and numbers. Remove strings and objects from the "
-        "batch, and convert torch tensors with np.asarray.",
+        "A jitted function takes only arrays and numbers.",
+        "Remove strings and objects from the batch, and convert torch tensors with np.asarray.",
     ),
     Signature(
         "static-argument",
@@ -76,15 +82,16 @@ _TRACERS = (
             "buffer has been deleted or donated",
             "deleted or donated buffer",
         ),
-        "This array was donated to an earlier call, which deleted it. Go on with what that call "
-        "returned, or copy the array before donating it.",
+        "This array was donated to an earlier call, which deleted it.",
+        "Go on with what that call returned, or copy the array before donating it.",
     ),
     Signature(
         "donated-twice",
         "compute",
         ("previously donated in the same call", "donate the same buffer twice"),
-        "One array is in the arguments twice, and is donated. Give each place a copy of its own: "
-        "an average of the weights often starts as the weights themselves.",
+        "One array is in the arguments twice, and is donated.",
+        "Give each place a copy of its own: an average of the weights often starts as the weights "
+        "themselves.",
     ),
 )
 
@@ -93,7 +100,8 @@ _SHAPES = (
         "shape-reshape",
         "compute",
         ("cannot reshape array of shape", "is invalid for input of size"),
-        f"The array has another number of elements than this line expects. {_ODD_BATCH}",
+        "The array has another number of elements than this line expects.",
+        _ODD_BATCH,
     ),
     Signature(
         "shape-product",
@@ -107,8 +115,9 @@ _SHAPES = (
             "given normalized_shape=",
             "given groups=",
         ),
-        "The input has another number of features than the weights were made for. Compare the "
-        "two shapes in the message, and look for a missing transpose or a changed input size.",
+        "The input has another number of features than the weights were made for.",
+        "Compare the two shapes in the message, and look for a missing transpose or a changed "
+        "input size.",
     ),
     Signature(
         "shape-mismatch",
@@ -122,34 +131,38 @@ _SHAPES = (
             "to match target batch_size",
             "must be the same as input size",
         ),
-        f"Two arrays on this line have shapes that do not fit together. {_ODD_BATCH}",
+        "Two arrays on this line have shapes that do not fit together.",
+        _ODD_BATCH,
     ),
     Signature(
         "shape-sharding",
         "compute",
         ("should be divisible by", "not evenly divisible by the corresponding mesh"),
-        f"The array cannot be split evenly over the devices. {_ODD_BATCH}",
+        "The array cannot be split evenly over the devices.",
+        _ODD_BATCH,
         pattern="shard|mesh",
     ),
     Signature(
         "batch-of-one",
         "compute",
         ("expected more than 1 value per channel",),
-        "Batch normalisation cannot train on a single sample. Drop the last batch if it has one.",
+        "Batch normalisation cannot train on a single sample.",
+        "Drop the last batch if it has one.",
     ),
     Signature(
         "control-flow-types",
         "compute",
         ("must have equal types", "must have equal output types"),
-        "What a loop carries, and what each branch returns, must keep one shape and dtype. Start "
-        "the loop with the types that its body returns, or cast at the end of it.",
+        "What a loop carries, and what each branch returns, must keep one shape and dtype.",
+        "Start the loop with the types that its body returns, or cast at the end of it.",
     ),
     Signature(
         "tree-structure",
         "compute",
         ("pytree structure error", "dict key mismatch", "custom node type mismatch"),
-        "Two trees of arrays have different keys or nesting. The optimizer's state must be made "
-        "from the same parameters that the gradient is taken of.",
+        "Two trees of arrays have different keys or nesting.",
+        "The optimizer's state must be made from the same parameters that the gradient is taken "
+        "of.",
     ),
     Signature(
         "loss-not-scalar",
@@ -172,8 +185,8 @@ _VALUES = (
             "and weight type (",
             "found dtype ",
         ),
-        "The operands have different dtypes. NumPy makes float64 by default: cast the batch to "
-        "the model's dtype.",
+        "The operands have different dtypes.",
+        "NumPy makes float64 by default: cast the batch to the model's dtype.",
     ),
     Signature(
         "index-dtype",
@@ -183,22 +196,24 @@ _VALUES = (
             "expected target dtype to be long",
             "one of the following scalar types: long",
         ),
-        "Labels and token ids must be integers. Cast them; a missing value may have made them "
-        "floats.",
+        "Labels and token ids must be integers.",
+        "Cast them.",
+        aside="a missing value may have made them floats.",
+        refers_back=True,
     ),
     Signature(
         "id-out-of-range",
         "data",
         ("index out of range in self", "indexerror: target ", "is out of bounds for dimension"),
-        "An id or a label is past the end of its table. Make the embedding or the output layer as "
-        "large as the largest one, or repair the data.",
+        "An id or a label is past the end of its table.",
+        "Make the embedding or the output layer as large as the largest one, or repair the data.",
     ),
     Signature(
         "not-a-probability",
         "compute",
         ("all elements of input should be between 0 and 1",),
-        "The input is NaN or no probability. Use the loss that takes logits, and look for a NaN "
-        "before this line.",
+        "The input is NaN or no probability.",
+        "Use the loss that takes logits, and look for a NaN before this line.",
     ),
     Signature(
         "device-mismatch",
@@ -208,8 +223,8 @@ _VALUES = (
             "is not on the expected device",
             "received incompatible devices",
         ),
-        "The operands are on different devices. Move the batch, and any array made in the step, "
-        "to the model's.",
+        "The operands are on different devices.",
+        "Move the batch, and any array made in the step, to the model's.",
     ),
     Signature(
         "missing-rng",
@@ -224,35 +239,37 @@ _GRADIENTS = (
         "gradient-of-integers",
         "compute",
         ("grad requires real- or complex-valued",),
-        "The gradient is taken of something that holds integers. Keep counters and keys out of "
-        "the parameters.",
+        "The gradient is taken of something that holds integers.",
+        "Keep counters and keys out of the parameters.",
     ),
     Signature(
         "gradient-of-while",
         "compute",
         ("reverse-mode differentiation does not work for lax.while_loop",),
-        "A loop of unknown length has no gradient. Use jax.lax.scan with a fixed length.",
+        "A loop of unknown length has no gradient.",
+        "Use jax.lax.scan with a fixed length.",
     ),
     Signature(
         "graph-freed",
         "compute",
         ("backward through the graph a second time",),
-        "A tensor from an earlier step is still part of this one's graph. Detach what is carried "
-        "over, such as a hidden state or a running loss.",
+        "A tensor from an earlier step is still part of this one's graph.",
+        "Detach what is carried over, such as a hidden state or a running loss.",
     ),
     Signature(
         "changed-in-place",
         "compute",
         ("modified by an inplace operation", "is being used in an in-place operation"),
-        "A tensor that the gradient needs was overwritten. Replace +=, inplace=True or a method "
-        "that ends in _ with the form that makes a new tensor.",
+        "A tensor that the gradient needs was overwritten.",
+        "Replace +=, inplace=True or a method that ends in _ with the form that makes a new "
+        "tensor.",
     ),
     Signature(
         "no-gradient",
         "compute",
         ("does not require grad and does not have a grad_fn",),
-        "The loss does not depend on any trainable parameter. Look for detach(), no_grad(), a "
-        "trip through NumPy, or a model that is frozen entirely.",
+        "The loss does not depend on any trainable parameter.",
+        "Look for detach(), no_grad(), a trip through NumPy, or a model that is frozen entirely.",
     ),
 )
 

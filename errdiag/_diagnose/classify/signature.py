@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Literal
+
+from errdiag._core.hint import Hint
 
 #: What a message says of the process that printed it, in a job of several:
 #: fault      it failed by itself
@@ -18,7 +19,6 @@ from typing import Literal
 Role = Literal["fault", "suspect", "symptom", "lost-peer", "timeout", "stop"]
 
 
-@dataclass(frozen=True)
 class Signature:
     """A fault that is known by its message, or by its exception's name.
 
@@ -26,15 +26,24 @@ class Signature:
     (lower case) is in `Type: message`, and `pattern`, if given, is found there too.
 
     A `standalone` row is also a failure on a line of a log with no traceback around it.
+    `sentences`, `aside` and `refers_back` make its `Hint`.
     """
 
-    kind: str
-    category: str
-    needles: tuple[str, ...]
-    hint: str
-    pattern: str | None = None
-    role: Role = "fault"
-    standalone: bool = False
+    def __init__(
+        self,
+        kind: str,
+        category: str,
+        needles: tuple[str, ...],
+        *sentences: str,
+        aside: str = "",
+        refers_back: bool = False,
+        pattern: str | None = None,
+        role: Role = "fault",
+        standalone: bool = False,
+    ) -> None:
+        self.kind, self.category, self.needles = kind, category, needles
+        self.hint = Hint(*sentences, aside=aside, refers_back=refers_back)
+        self.pattern, self.role, self.standalone = pattern, role, standalone
 
 
 def matcher(rows: Iterable[Signature]) -> Callable[[str], Signature | None]:

@@ -4,18 +4,23 @@ The first row that matches wins, so a cause stands above the vaguer messages tha
 comments name the sources that print the text.
 """
 
+from errdiag._core.hint import Hint
+from errdiag._diagnose.classify.signals import RESUME
 from errdiag._diagnose.classify.signature import Signature
 
-_BAD_GPU = (
-    "The GPU is at fault, not the code. Exclude this node, tell whoever runs the cluster, and "
-    "resume from the last checkpoint."
+_BAD_GPU = Hint(
+    "The GPU is at fault, not the code.",
+    "Exclude this node, tell whoever runs the cluster, and resume from the last checkpoint.",
 )
 _DEVICE_MEMORY = "Lower the batch size or the sequence length, or turn on activation checkpointing."
 _HOST_MEMORY = "Hold less in memory, use fewer loader workers, or give the job more memory."
-_RESUME = "Resume from the newest good checkpoint; errdiag check-ckpt on the run folder names it."
-_PEER = "This rank only saw another one vanish. The cause is in that rank's output."
-_WAITED = "This rank waited for another. Look for the rank that never reached the collective."
-_WORKER = "Run errdiag scan on the dataset: it names the sample that kills the worker."
+_PEER = Hint("This rank only saw another one vanish.", "The cause is in that rank's output.")
+_WAITED = Hint(
+    "This rank waited for another.", "Look for the rank that never reached the collective."
+)
+_WORKER = Hint(
+    "Run errdiag scan on the dataset: it names the sample that kills the worker.", runs_errdiag=True
+)
 
 _HARDWARE = (
     # cudaGetErrorString, nvidia-smi, and NVIDIA's Xid table for the kernel log
@@ -82,7 +87,8 @@ _MEMORY = (
             "low on resource: memory",
             "term_memlimit: job killed",
         ),
-        f"The job went past the host's memory limit and was killed. {_HOST_MEMORY}",
+        "The job went past the host's memory limit and was killed.",
+        _HOST_MEMORY,
         pattern=r"^(?!.*(?:oomkilled\W+false|\b(?:0|no) oom))",
         standalone=True,
     ),
@@ -99,8 +105,8 @@ _MEMORY = (
         "shared-memory",
         "out_of_memory",
         ("bus error encountered in worker", "killed by signal: bus error", "shared memory(shm)"),
-        "Loader workers ran out of shared memory. Enlarge /dev/shm (docker run --shm-size), or "
-        "use fewer workers.",
+        "Loader workers ran out of shared memory.",
+        "Enlarge /dev/shm (docker run --shm-size), or use fewer workers.",
         standalone=True,
     ),
     # NCCL's shmutils.cc
@@ -108,7 +114,8 @@ _MEMORY = (
         "nccl-shared-memory",
         "out_of_memory",
         ("error while creating shared memory segment",),
-        "NCCL ran out of shared memory. Enlarge /dev/shm (docker run --shm-size).",
+        "NCCL ran out of shared memory.",
+        "Enlarge /dev/shm (docker run --shm-size).",
     ),
 )
 
@@ -118,15 +125,16 @@ _DEVICE = (
         "loss-scale",
         "compute",
         ("loss scale already at minimum",),
-        "The gradients overflow at every scale. Train in bfloat16, or lower the learning rate.",
+        "The gradients overflow at every scale.",
+        "Train in bfloat16, or lower the learning rate.",
     ),
     # cudaGetErrorString, and the text of an assert() in a kernel
     Signature(
         "device-assert",
         "compute",
         ("device-side assert triggered", ",0,0], thread: [", ",0], thread: [0,"),
-        "An index is usually out of range: a token id or a label. CUDA_LAUNCH_BLOCKING=1 gives "
-        "the exact line.",
+        "An index is usually out of range: a token id or a label.",
+        "CUDA_LAUNCH_BLOCKING=1 gives the exact line.",
         standalone=True,
     ),
     Signature(
@@ -138,7 +146,7 @@ _DEVICE = (
             "unspecified launch failure",
             "error: misaligned address",
         ),
-        "A kernel failed. If it is always on the same GPU, look for an Xid in that node's dmesg. "
+        "A kernel failed. If it is always on the same GPU, look for an Xid in that node's dmesg.",
         "Run with CUDA_LAUNCH_BLOCKING=1 to get the exact line.",
         standalone=True,
     ),
@@ -146,8 +154,8 @@ _DEVICE = (
         "xid-application",
         "compute",
         ("nvrm: xid (pci:",),
-        "The driver stopped a kernel, most often for a bad address. Run with "
-        "CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer.",
+        "The driver stopped a kernel, most often for a bad address.",
+        "Run with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer.",
         pattern=r"xid \(\S+\): (?:13|31|43)\b",
         role="symptom",
         standalone=True,
@@ -156,7 +164,8 @@ _DEVICE = (
         "peer-gpu",
         "hardware",
         ("invalid access of peer gpu memory",),
-        "Either another rank died first or an NVLink failed. Look for an Xid in the node's dmesg.",
+        "Either another rank died first or an NVLink failed.",
+        "Look for an Xid in the node's dmesg.",
         role="suspect",
         standalone=True,
     ),
@@ -168,13 +177,15 @@ _HELPERS = (
         "worker-killed",
         "process",
         ("killed by signal: killed",),
-        f"A loader worker was killed, most often for using too much memory. {_HOST_MEMORY}",
+        "A loader worker was killed, most often for using too much memory.",
+        _HOST_MEMORY,
     ),
     Signature(
         "worker-terminated",
         "process",
         ("killed by signal: terminated",),
-        "A loader worker got SIGTERM. Find what stopped the job.",
+        "A loader worker got SIGTERM.",
+        "Find what stopped the job.",
         role="symptom",
     ),
     Signature(
@@ -190,8 +201,8 @@ _HELPERS = (
         "helper-died",
         "process",
         ("pin memory thread exited", "brokenprocesspool", "died unexpectedly"),
-        "A helper thread or process died. Read its own output, or, if it left none, look for an "
-        "oom-kill in its node's dmesg.",
+        "A helper thread or process died.",
+        "Read its own output, or, if it left none, look for an oom-kill in its node's dmesg.",
         pattern=r"pin memory|brokenprocesspool|the (?:actor|worker) died",
         role="symptom",
     ),
@@ -203,8 +214,8 @@ _COLLECTIVES = (
         "infiniband",
         "network",
         ("got completion from peer", "got completion with error", "async fatal event"),
-        "The InfiniBand link failed, unless the peer named died first. Check both ends with "
-        "ibstat, and exclude the node if it recurs.",
+        "The InfiniBand link failed, unless the peer named died first.",
+        "Check both ends with ibstat, and exclude the node if it recurs.",
         role="suspect",
         standalone=True,
     ),
@@ -213,7 +224,8 @@ _COLLECTIVES = (
         "fabric",
         "network",
         ("net/ofi request ",),
-        "The EFA link failed, unless the peer died first. Exclude the node if it recurs.",
+        "The EFA link failed, unless the peer died first.",
+        "Exclude the node if it recurs.",
         pattern="completed with error",
         role="suspect",
         standalone=True,
@@ -223,22 +235,25 @@ _COLLECTIVES = (
         "collective-mismatch",
         "runtime",
         ("mismatch between collectives", "op.preamble.length <= op.nbytes"),
-        "The ranks called different collectives, or with different shapes. Look for a branch "
-        "that only some ranks take.",
+        "The ranks called different collectives, or with different shapes.",
+        "Look for a branch that only some ranks take.",
         standalone=True,
     ),
     Signature(
         "unused-parameters",
         "runtime",
         ("expected to have finished reduction",),
-        "Some parameters got no gradient. Use them in the loss, freeze them, or pass "
-        "find_unused_parameters=True to DistributedDataParallel.",
+        "Some parameters got no gradient.",
+        "Use them in the loss, freeze them, or pass find_unused_parameters=True to "
+        "DistributedDataParallel.",
+        refers_back=True,
     ),
     Signature(
         "port-in-use",
         "network",
         ("the server socket has failed to listen",),
-        "Another process holds the port. End that process, or choose another --master-port.",
+        "Another process holds the port.",
+        "End that process, or choose another --master-port.",
     ),
     # c10d's ProcessGroupNCCL.cpp, ProcessGroupGloo.cpp and stores; gloo; XLA's coordination service
     Signature(
@@ -269,8 +284,8 @@ _COLLECTIVES = (
             "getkeyvalue() timed out",
             "got error: wait timeout",
         ),
-        "Not every rank joined in time. Check that all were started, and that they can reach "
-        "MASTER_ADDR.",
+        "Not every rank joined in time.",
+        "Check that all were started, and that they can reach MASTER_ADDR.",
         pattern=r"diststoreerror|runtimeerror: socket timeout|c10d|client socket|rendezvous|getkey",
         role="timeout",
     ),
@@ -278,8 +293,8 @@ _COLLECTIVES = (
         "watchdog-stuck",
         "timer",
         ("watchdog got stuck for",),
-        "A CUDA or NCCL call never returned, or a thread held the GIL. Take a stack of this rank "
-        "with py-spy dump when it recurs.",
+        "A CUDA or NCCL call never returned, or a thread held the GIL.",
+        "Take a stack of this rank with py-spy dump when it recurs.",
         role="timeout",
         standalone=True,
     ),
@@ -335,7 +350,8 @@ _SCHEDULERS = (
         "node-failure",
         "hardware",
         ("due to node failure", "uncorrectable memory error at", "srun: error: node failure"),
-        "A node of the job went down. Exclude that node, and resume from the last checkpoint.",
+        "A node of the job went down.",
+        "Exclude that node, and resume from the last checkpoint.",
         role="stop",
         standalone=True,
     ),
@@ -343,8 +359,11 @@ _SCHEDULERS = (
         "time-limit",
         "timer",
         ("due to time limit", "pbs: job killed: walltime", "term_runlimit: job killed"),
-        "Ask for more time, and resume from the newest good checkpoint; errdiag check-ckpt on "
-        "the run folder names it.",
+        Hint(
+            "Ask for more time, and resume from the newest good checkpoint.",
+            aside="errdiag check-ckpt on the run folder names it.",
+            runs_errdiag=True,
+        ),
         pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*|: job killed",
         role="stop",
         standalone=True,
@@ -358,7 +377,7 @@ _SCHEDULERS = (
             "the node was low on resource",
             "received preemption notice",
         ),
-        _RESUME,
+        RESUME,
         pattern=r"(?:job|step) \d.{0,100} cancelled|\*\*\*|low on resource|preemption notice",
         role="stop",
         standalone=True,
@@ -367,7 +386,8 @@ _SCHEDULERS = (
         "cancelled",
         "process",
         (" cancelled at 20",),
-        "Someone or something ran scancel. Run sacct -j to see who.",
+        "Someone or something ran scancel.",
+        "Run sacct -j to see who.",
         pattern=r"\*\*\* (?:job|step) ",
         role="stop",
         standalone=True,
@@ -380,39 +400,16 @@ _CHECKPOINTS = (
         "checkpoint-damaged",
         "io",
         ("pytorchstreamreader failed", "error while deserializing header"),
-        "The file is damaged or cut short. Use an older copy.",
+        "The file is damaged or cut short.",
+        "Use an older copy.",
     ),
     Signature(
         "checkpoint-write",
         "io",
         ("pytorchstreamwriter failed", "] . unexpected pos "),
-        "The write failed, most often as the disk or the quota is full. Free some space.",
+        "The write failed, most often as the disk or the quota is full.",
+        "Free some space.",
     ),
 )
 
 SIGNATURES = (*_HARDWARE, *_MEMORY, *_DEVICE, *_HELPERS, *_COLLECTIVES, *_SCHEDULERS, *_CHECKPOINTS)
-
-_NATIVE_CRASH = (
-    "Native code crashed. Run with PYTHONFAULTHANDLER=1 to get the Python line; if it is in the "
-    "data pipeline, errdiag scan names the sample."
-)
-#: Linux's numbers, since a log may be read on another system than wrote it: name and hint.
-SIGNALS: dict[int, tuple[str, str]] = {
-    1: ("SIGHUP", "The terminal was closed. Start the job under tmux or a scheduler."),
-    2: ("SIGINT", "The job was interrupted, as by Ctrl-C. Start it again if that was not meant."),
-    3: ("SIGQUIT", "The job was told to quit. Find what sent the signal."),
-    4: ("SIGILL", "A library was built for a newer CPU than this node has. Install another build."),
-    6: ("SIGABRT", _NATIVE_CRASH),
-    7: ("SIGBUS", "Shared memory ran out, or a mapped file shrank. Check the size of /dev/shm."),
-    8: ("SIGFPE", _NATIVE_CRASH),
-    9: (
-        "SIGKILL",
-        "This most often means that it used too much memory. Look for an oom-kill in the node's "
-        "dmesg or in the scheduler's accounting.",
-    ),
-    10: ("SIGUSR1", f"Schedulers send this ahead of a time limit or a preemption. {_RESUME}"),
-    11: ("SIGSEGV", _NATIVE_CRASH),
-    12: ("SIGUSR2", f"Schedulers send this ahead of a time limit or a preemption. {_RESUME}"),
-    13: ("SIGPIPE", "The reader of its output went away. Write the log to a file."),
-    15: ("SIGTERM", "Something outside the job stopped it. Ask the scheduler why, and resume."),
-}

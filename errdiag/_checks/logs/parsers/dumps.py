@@ -13,6 +13,7 @@ from errdiag._checks.logs.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._checks.logs.incident import Activity, Incident, quoted, user_locations
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker
 from errdiag._core.failure import Failure, Location
+from errdiag._core.hint import Hint
 
 CUES = ("fatal", r"timeout \(")
 
@@ -24,7 +25,10 @@ _START = re.compile(
 _THREAD = re.compile(r"(Current thread|Thread|Stack) .{0,80}\(most recent call first\)")
 _FRAME = re.compile(r'"([^"]{1,1000})", line (\d{1,9}) in (\S{1,200})')
 _FILLER = re.compile(r"\s*$|  \S|Python runtime state|Current thread's C stack")
-_STUCK = "A thread did not get past this line in time. Look for a lock, a loop or a read here."
+_CRASHED = Hint("Native code crashed under this line.", "Check the input that it was given.")
+_STUCK = Hint(
+    "A thread did not get past this line in time.", "Look for a lock, a loop or a read here."
+)
 
 
 @dataclass
@@ -103,8 +107,7 @@ class Dumps:
             incident.failure, message=f"{reason} ({incident.failure.kind}).", locations=locations
         )
         if signal != 6:
-            hint = "Native code crashed under this line. Check the input that it was given."
-            incident.failure = dataclasses.replace(incident.failure, hint=hint)
+            incident.failure = dataclasses.replace(incident.failure, hint=_CRASHED)
         # An abort follows the message of whatever called it.
         incident.role, incident.has_traceback = "symptom" if signal == 6 else "fault", True
         incident.activity, incident.time = dump.activity, dump.start.time

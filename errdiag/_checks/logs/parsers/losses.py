@@ -11,6 +11,7 @@ from errdiag._blame.events import Finality
 from errdiag._checks.logs.incident import Incident, quoted, with_named_rank
 from errdiag._checks.logs.lines import Line, Speaker
 from errdiag._core.failure import Failure
+from errdiag._core.hint import Hint
 
 CUES = ("cost", " nll")
 
@@ -43,10 +44,12 @@ _STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration)[\s\"':=\[]{1,12}(\d{1,12}
 _ANY_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration|epoch|batch)\W{1,12}\d")
 _OTHER_NAME = re.compile(r"(?<!\w)(?<!time )(cost|nll)\b")
 _AS_A_LOSS = "__loss"  # added to such a name while the line is read
-_HINT = (
-    "If it always happens at the same step, the batch is to blame; if not, lower the learning rate "
-    "or clip the gradients. Resume from an earlier checkpoint, and run `errdiag scan` on the train "
-    "step to find the sample and the operation."
+_HINT = Hint(
+    "If it always happens at the same step, the batch is to blame; if not, lower the learning "
+    "rate or clip the gradients.",
+    "Resume from an earlier checkpoint, and run `errdiag scan` on the train step to find the "
+    "sample and the operation.",
+    runs_errdiag=True,
 )
 
 

@@ -23,6 +23,7 @@ from errdiag._checks.logs.parsers import flushing
 from errdiag._checks.logs.parsers.chain import Block, Chain
 from errdiag._checks.logs.parsers.interleaving import ends_in_collective
 from errdiag._core.failure import Cause, Failure, Location
+from errdiag._core.hint import Hint
 from errdiag._core.text import clip
 from errdiag._diagnose.classify import find_signature
 from errdiag._diagnose.classify.signature import Role
@@ -46,6 +47,10 @@ _OWN_RANK = re.compile(
     r"NCCL communicator was aborted on rank (\d{1,6})|\[(?:Rank )?(\d{1,6})\] (?:Watchdog|is sett)"
 )
 _UNCAUGHT = re.compile(r"(?i)uncaught|unhandled|error executing job|error in training function")
+_CUT_OFF = Hint(
+    "The process was killed as it wrote, or the log is cut short.", "Get the whole log."
+)
+_CTRL_C = Hint("The job was interrupted, as by Ctrl-C.", "If it was stuck, this line shows where.")
 _INTERLEAVED = "Several processes printed tracebacks at once with no prefix, so lines may be mixed."
 
 
@@ -167,12 +172,8 @@ def _role_of(block: Block) -> Role:
 def _failure(main: Block, origin: Block, depth: int) -> Failure:
     locations = user_locations(reversed(main.frames), depth)
     if main.name is None:
-        return Failure(
-            "exception",
-            "The traceback is cut off before it names the exception.",
-            locations=locations,
-            hint="The process was killed as it wrote, or the log is cut short. Get the whole log.",
-        )
+        message = "The traceback is cut off before it names the exception."
+        return Failure("exception", message, locations=locations, hint=_CUT_OFF)
     cause = None
     if origin is not main and origin.name:
         where = next(iter(user_locations(reversed(origin.frames), 1)), None)
@@ -180,8 +181,7 @@ def _failure(main: Block, origin: Block, depth: int) -> Failure:
     message = _message(main, MESSAGE_CHARACTERS)
     failure = Failure("exception", message, main.class_name, locations=locations, cause=cause)
     if main.class_name == "KeyboardInterrupt":
-        hint = "The job was interrupted, as by Ctrl-C. If it was stuck, this line shows where."
-        return dataclasses.replace(failure, category="break_request", hint=hint)
+        return dataclasses.replace(failure, category="break_request", hint=_CTRL_C)
     return failure
 
 
