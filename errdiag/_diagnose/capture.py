@@ -9,12 +9,12 @@ from types import FrameType
 
 from errdiag._core.failure import MESSAGE_LIMIT, Cause, Failure, Location
 from errdiag._core.text import clip, encodable
+from errdiag._diagnose.stack_text import frame_in
 from errdiag._diagnose.stacks import choose_locations, is_our_file
 
 _TRACEBACK_LIMIT = 20_000
 # How torch's DataLoader, concurrent.futures and multiprocessing.Pool relay a child's exception.
 _RELAYED = re.compile(r'(?:Caught \w+ in [^\n]*\nOriginal |\s*(?:"""|\'\'\')\n)(?=Traceback \()')
-_FRAME_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
 _CHAIN_LINE = re.compile(r"\n\n(?:The above exception was|During handling of the above).*\n\n")
 _EXCEPTION_LINE = re.compile(r"^(?:[\w<>]+\.)*(\w+)(?:: |$)", re.M)
 # JAX hangs unfiltered copies of a traceback on the chain; they are no cause.
@@ -125,12 +125,13 @@ def _links(error: BaseException) -> list[_Link]:
 
 
 def _parse_traceback(text: str) -> _Link | None:
-    frames = list(_FRAME_LINE.finditer(text))
-    header = _EXCEPTION_LINE.search(text, frames[-1].end()) if frames else None
-    if header is None:
-        return None
-    stack = [Location(f[1], int(f[2]), f[3]) for f in reversed(frames)]
-    return header[1], text[header.end() :].rstrip(), stack
+    stack: list[Location] = []
+    end = 0
+    for line in re.finditer(r'^  File ".*', text, re.M):
+        if (frame := frame_in(line[0])) and frame.function:
+            stack, end = [frame, *stack], line.end()
+    header = _EXCEPTION_LINE.search(text, end) if stack else None
+    return header and (header[1], text[header.end() :].rstrip(), stack)
 
 
 def _tidy(message: str) -> str:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import ast
 import linecache
-import re
 import signal
 
 from errdiag._core.failure import Failure, Location
 from errdiag._core.text import clip
 from errdiag._diagnose.classify import find_signature
+from errdiag._diagnose.stack_text import Dump
 from errdiag._diagnose.stacks import choose_locations, is_our_file, is_user_file
 from errdiag._processes.process import WorkerProcess
 
-_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first\):$", re.M)
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
-_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _HANG_SAMPLES = 12
 _OUTPUT_LINES = 6
 _KILLED = (
@@ -87,24 +84,13 @@ def _sample_stacks(process: WorkerProcess, pid: int) -> list[Stack]:
 
 def _telling_stack(dump: str, *, crashed: bool) -> Stack:
     """Of all threads: the one that crashed, else the one that fetches, else any of the user's."""
-    parts = _THREAD.split(dump)
-    threads = [
-        (
-            heading == "Current thread",
-            [
-                Location(_unescape(f), int(n), _unescape(name))
-                for f, n, name in _FRAME.findall(text)
-            ],
-        )
-        for heading, text in zip(parts[1::2], parts[2::2], strict=True)
-    ]
+    parsed = Dump.of(dump)
 
-    def rank(thread: tuple[bool, Stack]) -> tuple[bool, ...]:
-        is_current, stack = thread
+    def rank(stack: Stack) -> tuple[bool, ...]:
         fetches = any(is_our_file(frame.file) for frame in stack)
-        return _has_user_frame(stack), crashed and is_current, fetches
+        return _has_user_frame(stack), crashed and stack is parsed.current, fetches
 
-    stack = max(threads, key=rank)[1] if threads else []
+    stack = max(parsed.threads, key=rank, default=[])
     return stack[:-1] if stack and stack[-1].file == "<string>" else stack  # our bootstrap
 
 
@@ -143,10 +129,6 @@ def _loop_around(file: str, lines: set[int]) -> int:
 
 def _has_user_frame(stack: Stack) -> bool:
     return any(is_user_file(frame.file) for frame in stack)
-
-
-def _unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), text)
 
 
 def _signal_name(number: int) -> str:

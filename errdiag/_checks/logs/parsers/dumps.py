@@ -12,8 +12,9 @@ from errdiag._checks.logs.advice import next_command
 from errdiag._checks.logs.endings import SIGNAL_NUMBERS, exit_incident
 from errdiag._checks.logs.incident import Activity, Incident, quoted, user_locations
 from errdiag._checks.logs.lines import TRACEBACK, Line, Speaker
-from errdiag._core.failure import Failure, Location
+from errdiag._core.failure import Failure
 from errdiag._core.hint import Hint
+from errdiag._diagnose.stack_text import Dump
 
 CUES = ("fatal", r"timeout \(")
 
@@ -22,8 +23,6 @@ _MOST_FRAMES = 60
 _START = re.compile(
     r"(?:Fatal Python error|Windows fatal exception): (.{1,200})|^Timeout \(\d.*\)!"
 )
-_THREAD = re.compile(r"(Current thread|Thread|Stack) .{0,80}\(most recent call first\)")
-_FRAME = re.compile(r'"([^"]{1,1000})", line (\d{1,9}) in (\S{1,200})')
 _FILLER = re.compile(r"\s*$|  \S|Python runtime state|Current thread's C stack")
 _CRASHED = Hint("Native code crashed under this line.", "Check the input that it was given.")
 _STUCK = Hint(
@@ -32,14 +31,12 @@ _STUCK = Hint(
 
 
 @dataclass
-class _Dump:
+class _OpenDump:
     start: Line
     reason: str | None  # None for a timeout
     last_number: int
     activity: Activity
-    frames: list[Location] = field(default_factory=list)  # innermost first
-    has_current: bool = False
-    is_chosen: bool = True  # the thread being read
+    stacks: Dump = field(default_factory=lambda: Dump(1, _MOST_FRAMES))
 
 
 class Dumps:
@@ -49,7 +46,7 @@ class Dumps:
         self._depth = depth
         self._on_start = on_start
         self._on_close = on_close
-        self._open: dict[Speaker, _Dump] = {}
+        self._open: dict[Speaker, _OpenDump] = {}
 
     def unfinished(self) -> Iterator[Incident]:
         return map(self._incident, self._open.values())
@@ -60,25 +57,14 @@ class Dumps:
         if ("atal " in text or text.startswith("Timeout (")) and (match := _START.search(text)):
             if speaker in self._open or len(self._open) >= _MOST_OPEN:
                 self._close(speaker if speaker in self._open else next(iter(self._open)))
-            self._open[speaker] = _Dump(line, match[1], line.number, self._on_start(line))
+            self._open[speaker] = _OpenDump(line, match[1], line.number, self._on_start(line))
             return True
         dump = self._open.get(speaker)
         if dump is None:
             return False
-        if thread := _THREAD.match(text):
-            # Without a current thread, the main one is listed last.
-            dump.is_chosen = not dump.has_current
-            dump.has_current |= thread[1] == "Current thread"
-            dump.frames = [] if dump.is_chosen else dump.frames
-        elif frame := _FRAME.search(text):  # a progress bar may have been drawn into the line
-            if dump.is_chosen and len(dump.frames) < _MOST_FRAMES:
-                dump.frames.append(Location(frame[1], int(frame[2]), frame[3]))
-        elif not (_FILLER.match(text) and _is_near(dump, line)):
-            if (
-                TRACEBACK in text
-                or text.startswith("Extension modules")
-                or not _is_near(dump, line)
-            ):
+        is_near = line.number - dump.last_number < 5  # another process may print in between
+        if not dump.stacks.read(text) and not (is_near and _FILLER.match(text)):
+            if TRACEBACK in text or text.startswith("Extension modules") or not is_near:
                 self._close(speaker)
             return False
         dump.last_number = line.number
@@ -87,10 +73,12 @@ class Dumps:
     def _close(self, speaker: Speaker) -> None:
         self._on_close(self._incident(self._open.pop(speaker)))
 
-    def _incident(self, dump: _Dump) -> Incident:
-        locations = user_locations(dump.frames, self._depth)
+    def _incident(self, dump: _OpenDump) -> Incident:
+        # Without a current thread, the main one is listed last.
+        frames = next(s for s in (dump.stacks.current, *dump.stacks.threads, []) if s is not None)
+        locations = user_locations(frames, self._depth)
         if dump.reason is None:
-            waits = any("/distributed/" in frame.file for frame in dump.frames[:2])
+            waits = any("/distributed/" in frame.file for frame in frames[:2])
             return Incident(
                 failure=Failure("hang", dump.start.text.strip(), locations=locations, hint=_STUCK),
                 role="timeout" if waits else "fault",
@@ -111,10 +99,5 @@ class Dumps:
         # An abort follows the message of whatever called it.
         incident.role, incident.has_traceback = "symptom" if signal == 6 else "fault", True
         incident.activity, incident.time = dump.activity, dump.start.time
-        incident.next_command = next_command(incident.failure, dump.frames[::-1])
+        incident.next_command = next_command(incident.failure, frames[::-1])
         return incident
-
-
-def _is_near(dump: _Dump, line: Line) -> bool:
-    """Another process may print a few lines in the middle of a dump."""
-    return line.number - dump.last_number < 5

@@ -8,18 +8,17 @@ from collections.abc import Sequence
 from errdiag._checks.logs.parsers.chain import Chain
 from errdiag._core.failure import Location
 from errdiag._diagnose.classify import find_signature
+from errdiag._diagnose.stack_text import frame_in
 from errdiag._diagnose.stacks import looks_like_library
 
-_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}), in (\S{1,200})')
 _COLLECTIVE = re.compile(r"distributed|autograd|multihost|barrier|all_?reduce|all_?gather|backward")
 
 
 def likeliest_first(chains: list[Chain], text: str) -> list[Chain]:
     if len(chains) == 1:
         return chains
-    if frame := _FRAME.search(text):
-        file, line, function = frame[1], int(frame[2]), frame[3]
-        return sorted(chains, key=lambda chain: _as_caller(chain, file, line, function))
+    if (frame := frame_in(text)) and frame.function:
+        return sorted(chains, key=lambda chain: _as_caller(chain, frame))
     if text[:1] == " ":  # source follows its frame
         return sorted(chains, key=lambda c: (c.in_message, not c.wants_source, c.last_tick))
     callers = {(at.file, at.line) for chain in chains for at in chain.block.frames[-9:-1]}
@@ -28,13 +27,13 @@ def likeliest_first(chains: list[Chain], text: str) -> list[Chain]:
     return sorted(chains, key=lambda chain: _as_raiser(chain, is_victim, callers))
 
 
-def _as_caller(chain: Chain, file: str, line: int, function: str) -> tuple[float, ...]:
+def _as_caller(chain: Chain, called: Location) -> tuple[float, ...]:
     """Lower is likelier: a frame follows the line of source that calls its function."""
-    frames = chain.block.frames
+    frames, file, function = chain.block.frames, called.file, called.function
     if not frames:
         return chain.in_message, function != "<module>", 0, 0.5, chain.last_tick
     last = frames[-1]
-    has_it = any((frame.file, frame.line) == (file, line) for frame in frames[-8:])
+    has_it = any((frame.file, frame.line) == (file, called.line) for frame in frames[-8:])
     is_sibling = (last.file, last.function) == (file, function)
     calls_it = f"{function}(" in (last.source or "")
     is_near = looks_like_library(last.file) == looks_like_library(file)

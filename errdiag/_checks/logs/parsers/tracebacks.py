@@ -14,6 +14,7 @@ from errdiag._checks.logs.parsers import boxes, interleaving
 from errdiag._checks.logs.parsers.chain import Chain
 from errdiag._checks.logs.parsers.liveness import is_progress
 from errdiag._core.failure import Location
+from errdiag._diagnose.stack_text import frame_in
 
 CUES = ("traceback", 'file "')
 
@@ -25,9 +26,6 @@ _MESSAGE_LINES = 12
 _PATIENCE = 400  # lines for which a chain waits for its speaker, and a few more for each rank
 
 _HEADER_END = re.compile(r':(?: \(RANK (\d{1,6})\))?\s*(?:$|(?=Traceback \(|File "))|\s*$')
-_FRAME = re.compile(
-    r'File "([^"]{1,1000})", line (\d{1,9})(?:, in (<[\w ]{1,40}>|[\w.]{1,200})|\s*$)'
-)
 _NOTEBOOK_FRAME = re.compile(
     r"(?:File (\S{1,1000}):|(Cell In ?\[\d+\]), line )(\d{1,9})(?:, in (\S+?)\(|$)"
 )
@@ -86,7 +84,7 @@ class Tracebacks:
             chain.strays += 1
             if chain.in_message or chain.strays > _MOST_STRAYS:
                 self._close(chain)
-        if 'File "' in line.text and _FRAME.match(line.text.lstrip()):
+        if 'File "' in line.text and frame_in(line.text, at_start=True):
             chain = self._start(line, intro)  # its top is cut off, or it is a SyntaxError's
             chain.has_header = False
             self._took(chain, line)
@@ -160,10 +158,10 @@ class Tracebacks:
 
     def _extend_stack(self, chain: Chain, line: Line, text: str) -> bool:
         block = chain.block
-        if 'File "' in text and (match := _FRAME.search(text)):
+        if 'File "' in text and (frame := frame_in(text)):
             if chain.indent is None and not chain.in_group:
                 chain.indent = max(len(text) - len(text.lstrip(" ")) - 2, 0)
-            block.add_frame(Location(match[1], int(match[2]), match[3] or ""))
+            block.add_frame(frame)
             chain.wants_source = True
         elif text[:1] in ("", " ", "\t"):
             if chain.wants_source and text.startswith("    ") and text.strip(" ^~"):
@@ -189,7 +187,7 @@ class Tracebacks:
             chain.after_blank = True
         elif _LINK.match(text):
             chain.add_block("chained")
-        elif block.is_wrapper and _FRAME.match(text.lstrip()):  # Ray leaves the header out
+        elif block.is_wrapper and frame_in(text, at_start=True):  # Ray leaves the header out
             chain.add_block("wrapped")
             self._extend_stack(chain, line, text)
         elif (block.is_wrapper or block.link == "wrapped") and (
