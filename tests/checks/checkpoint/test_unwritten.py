@@ -114,3 +114,28 @@ def test_fresh_moments_in_a_file_of_their_own_pass(tmp_path):
 def test_a_pass_names_the_zero_weights_that_it_cannot_judge(tmp_path):
     path = kit.save_safetensors(tmp_path / "a.safetensors", and_zeros("z.head.weight"))
     assert "z.head.weight" in " ".join(kit.assert_clean(path).not_checked)
+
+
+def save_with_zero_tail(folder, name, shape, values):
+    array = kit.weights(*shape)
+    array.reshape(-1)[-values:] = 0
+    return kit.save_safetensors(folder / "a.safetensors", {name: array})
+
+
+@pytest.mark.parametrize("shape", [(32, 64, 3, 3), (48, 200, 1, 1), (64, 80, 3), (3, 3, 64, 32)])
+@pytest.mark.parametrize("values", [1023, 1025, 4200])
+def test_a_file_that_ends_in_zeros_inside_a_convolution(tmp_path, shape, values):
+    path = save_with_zero_tail(tmp_path, "layer4.conv2.weight", shape, values)
+    kit.only_error(path, "zeroed-range", deep=True)
+
+
+def test_zero_rows_at_the_end_of_a_file_may_be_padding(tmp_path):
+    path = save_with_zero_tail(tmp_path, "pooler.dense.weight", (64, 512), 1024)
+    kit.only_warning(path, "zeroed-range", deep=True)
+    path = save_with_zero_tail(tmp_path, "shared.weight", (64, 512), 1024)
+    assert "zero rows that end shared.weight" in " ".join(kit.assert_clean(path).not_checked)
+
+
+def test_input_channels_that_were_added_as_zeros_pass(tmp_path):
+    array = kit.weights(16, 64, 3, 3) * (np.arange(64) < 32)[:, None, None]
+    kit.assert_clean(kit.save_safetensors(tmp_path / "a.safetensors", {"conv.weight": abs(array)}))

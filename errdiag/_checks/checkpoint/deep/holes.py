@@ -10,6 +10,8 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +79,7 @@ def judge_zeros(file: Entry, runs: Iterable[ZeroRun], spans: list[Span]) -> Iter
         severities = (
             _by_shape(file, run, off_page[run.first]),
             _by_what_it_covers(file, run, spans),
+            _by_its_tail(file, run),
         )
         if any(severities):
             looks[run.first] = _LOOKS_PER_TENSOR
@@ -137,6 +140,28 @@ def _by_what_it_covers(file: Entry, run: ZeroRun, spans: list[Span]) -> Severity
     return (
         "warning" if start.is_inside and not all(map(roles.may_start_at_zero, matrices)) else None
     )
+
+
+def ends_in_zeros(file: Entry, runs: Iterable[ZeroRun]) -> Span | None:
+    """The weight matrix in which dense values give way to zeros up to the end of `file`."""
+    for run in _joined(runs)[-1:]:
+        start, span = _edges(run)[0], run.first
+        is_tail = run.stop == file.size and run.stop - run.start >= SECTOR
+        if is_tail and start.is_inside and span.row and roles.is_weight_matrix(span.tensor):
+            return span if _is_dense(start.values(file)) else None
+    return None
+
+
+def _by_its_tail(file: Entry, run: ZeroRun) -> Severity | None:
+    """Judges a file that ends in part of a weight matrix. Whole rows there may be padding."""
+    if (span := ends_in_zeros(file, [run])) is None:
+        return None
+    # The rows of a convolution are too short to show a tear, so a whole filter stands for one.
+    rows = accumulate(span.tensor.shape[:0:-1], mul) if span.row < _NEIGHBOURS else ()
+    row = next((size for size in rows if size >= _NEIGHBOURS), span.row)
+    if _tears_a_row(file, _Edge(run.start, span._replace(row=row), -1)):
+        return "error"
+    return None if _PADDED.search(span.tensor.name) else "warning"
 
 
 def _tears_a_row(file: Entry, edge: _Edge) -> bool:

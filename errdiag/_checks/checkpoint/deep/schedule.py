@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from errdiag._checks.checkpoint.deep import roles
-from errdiag._checks.checkpoint.deep.holes import judge_zeros
+from errdiag._checks.checkpoint.deep.holes import ends_in_zeros, judge_zeros
 from errdiag._checks.checkpoint.deep.jobs import TASK_BYTES, DigestJob, Job
 from errdiag._checks.checkpoint.deep.reading import Result
 from errdiag._checks.checkpoint.deep.tasks import Task, run_task
@@ -140,6 +140,9 @@ def _judge_zeros(
             if not any(fault.severity == "error" for fault in faults):
                 tail = judge_zero_tail(files[path], spans, zeros.get(path, ()), written)
                 faults = [tail] if tail else faults
+            if not faults and (span := ends_in_zeros(files[path], total.zero_runs[path])):
+                text = f"whether the zero rows that end {span.tensor.name} are padding"
+                inspection.leave_unchecked(f"{text} or went unwritten")
             inspection.faults += faults
             damaged.update(fault.path for fault in faults if fault.severity == "error")
     # What was read of a damaged file says nothing of the rest, and would only repeat the fault.
