@@ -123,10 +123,10 @@ def check_checkpoint(
         errdiag.errors.ErrdiagError: The job could not be done: there is no checkpoint at `path`,
             an option is wrong, or a file is over a limit.
     """
-    from errdiag._checks.checkpoint.engine import Request, run_checkpoint_check
+    from errdiag._checks.checkpoint.engine import CheckRequest, run_checkpoint_check
 
     resolved, gate = _prepare("check-ckpt", config, settings, "checkpoint")
-    request = Request(
+    request = CheckRequest(
         path=os.fspath(path),
         latest_good=latest_good,
         list_tensors=list_tensors,

@@ -41,11 +41,11 @@ def check_ckpt(
     """
 
     def check(settings: Config, monitor: Monitor) -> Report:
-        from errdiag._checks.checkpoint.engine import Request, run_checkpoint_check
+        from errdiag._checks.checkpoint.engine import CheckRequest, run_checkpoint_check
 
         # NumPy would start a thread for each core, which we never use, and which spin at first.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        request = Request(
+        request = CheckRequest(
             path=path,
             latest_good=latest_good,
             list_tensors=list_tensors,

@@ -6,21 +6,17 @@ import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Literal
 
 from errdiag._checks.checkpoint import findings, parts, walk
-from errdiag._checks.checkpoint.deep.jobs import Job
+from errdiag._checks.checkpoint.compare import differences
 from errdiag._checks.checkpoint.formats.interface import Run, Step
 from errdiag._checks.checkpoint.inspection import Inspection
+from errdiag._checks.checkpoint.manifest import Manifest
+from errdiag._core.checkpoint_details import StepVerdict
 from errdiag._core.failure import Severity
 from errdiag._core.monitor import Monitor
 from errdiag._core.report import Finding
 from errdiag._settings import CheckpointConfig
-
-if TYPE_CHECKING:
-    from errdiag._checks.checkpoint.manifest import Manifest
-
-Verdict = Literal["good", "damaged", "uncommitted", "unchecked"]
 
 _LOOK_BACK = 5  # steps that one is compared with
 _LACKING_HINT = (
@@ -37,7 +33,7 @@ _CHANGED_HINT = (
 class StepResult:
     step: Step
     inspection: Inspection | None = None
-    verdict: Verdict = "unchecked"
+    verdict: StepVerdict = "unchecked"
     problem: str | None = None
     is_deep: bool = False
 
@@ -58,7 +54,7 @@ class RunResult:
 
     @property
     def is_real(self) -> bool:
-        """Numbered folders of logs or images are not a run."""
+        """Whether any step is a save, and not a numbered folder of logs or images."""
         inspections = (result.inspection for result in self.steps if result.inspection)
         has_a_save = any(step.passed_over for step in self.run.steps)
         return has_a_save or any(i.formats or i.refusals or i.has_damage for i in inspections)
@@ -66,7 +62,7 @@ class RunResult:
 
 @dataclass
 class Checker:
-    """`runs` is filled as the work goes on, so that an interrupted check has something to show."""
+    """Checks steps, and fills `runs` as it goes, so that an interrupted check has a result."""
 
     config: CheckpointConfig
     monitor: Monitor
@@ -76,15 +72,12 @@ class Checker:
     runs: list[RunResult] = field(default_factory=list)
 
     def finish(self, inspection: Inspection, *, compare: bool = True) -> None:
-        """All that follows the headers."""
+        """Does all that follows the headers: --against, the manifest and the tensor data."""
         if self.other and compare and self.errors(inspection):
             inspection.leave_unchecked("--against, as the checkpoint is damaged")
         elif self.other and compare:
-            from errdiag._checks.checkpoint.compare import compare as differences
-
             inspection.faults += differences(inspection, self.other)
-        jobs: list[Job] = inspection.jobs
-        inspection.jobs = []
+        jobs, inspection.jobs = inspection.jobs, []
         if self.manifest:
             jobs += self.manifest.jobs_for(inspection)
         if jobs:
@@ -93,13 +86,13 @@ class Checker:
             read_data(inspection, jobs)
 
     def errors(self, inspection: Inspection) -> list[Finding]:
-        """Those that the gate does not ignore."""
+        """The errors that the gate does not ignore."""
         found = findings.to_findings(findings.place(inspection))
         kept = (f for f in found if f.rule not in self.ignore and f.fingerprint not in self.ignore)
         return [finding for finding in kept if finding.severity == "error"]
 
     def check_run(self, run: Run, *, until_good: bool) -> None:
-        """Newest first. Tensor data is read only until a step passes, unless `all_steps`."""
+        """Checks steps, newest first, and reads data until one passes, unless `all_steps`."""
         results = [StepResult(step) for step in run.steps]
         self.runs.append(RunResult(run, results))
         found_good, picked = False, run.picked

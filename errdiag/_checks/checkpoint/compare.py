@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from errdiag._checks.checkpoint.faults import Fault
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.tensors import Tensor, show
+from errdiag._core.failure import Severity
 from errdiag._core.text import counted
+
+_PREFIX_HINT = "The names match but for the prefix {!r}: add or strip it as you load."
 
 Part = dict[str, Tensor]
 
 
-def compare(ours: Inspection, theirs: Inspection) -> Iterator[Fault]:
-    """Parts are paired by their place in the checkpoint, or else by the names that they share."""
+def differences(ours: Inspection, theirs: Inspection) -> Iterator[Fault]:
+    """Pairs parts by their place, or else by the names that they share, and compares each pair."""
     mine, others = _parts(ours), _parts(theirs)
     other = theirs.root.path
     pairs = [(mine.pop(label), others.pop(label)) for label in sorted(mine.keys() & others.keys())]
@@ -28,18 +31,14 @@ def compare(ours: Inspection, theirs: Inspection) -> Iterator[Fault]:
     for pair in pairs:
         yield from _compare_part(*pair, other)
     # Weights may be compared with a training checkpoint, which has an optimizer too.
+    severity: Severity = "warning" if pairs else "error"
     for label, part in mine.items():
-        text = (
-            f"has {counted(len(part), 'tensor')} in {label or 'it'}, and {other} has no such part"
-        )
-        yield Fault(
-            "tensors-differ", ours.root.path, text, severity="warning" if pairs else "error"
-        )
+        text = f"has {counted(len(part), 'tensor')} in {label or 'it'}"
+        text += f", and {other} has no such part"
+        yield Fault("tensors-differ", ours.root.path, text, severity=severity)
     for label, part in others.items():
         text = f"has no part like {label or other}, which has {counted(len(part), 'tensor')}"
-        yield Fault(
-            "tensors-differ", ours.root.path, text, severity="warning" if pairs else "error"
-        )
+        yield Fault("tensors-differ", ours.root.path, text, severity=severity)
 
 
 def _parts(inspection: Inspection) -> dict[str, Part]:
@@ -68,14 +67,12 @@ def _compare_part(mine: Part, theirs: Part, other: str) -> Iterator[Fault]:
 
 
 def _prefix_hint(mine: Part, theirs: Part) -> str | None:
-    """DDP, torch.compile and Lightning each put a prefix before every name."""
+    """Names the prefix, such as DDP's `module.`, that is all the difference between the names."""
     if mine.keys() & theirs.keys():
         return None
     for longer, shorter in ((mine, theirs), (theirs, mine)):
         probe = max(shorter, key=len)
         for prefix in (name.removesuffix(probe) for name in longer if name.endswith(probe)):
             if all(prefix + name in longer for name in shorter):
-                return (
-                    f"The names match but for the prefix {prefix!r}: add or strip it as you load."
-                )
+                return _PREFIX_HINT.format(prefix)
     return None

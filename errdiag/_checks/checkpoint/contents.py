@@ -27,7 +27,7 @@ def format_by_name(name: str, *, likely: bool = False) -> Format | None:
 
 
 def read_any(file: Entry) -> Contents | None:
-    """None for a file of no known format."""
+    """Reads a file by its name or its start. None for a file of no known format."""
     promised = format_by_name(file.name)
     try:
         file_format = promised or _format_by_content(file)
@@ -54,12 +54,12 @@ def read_files(
         if contents.tensors and not contents.has_checksums and not blob:
             inspection.lack_checksums(contents.format)
         digest = [DigestJob(file, 0, file.size, blob[1], "the hub", True)] if blob else []
-        inspection.add(jobs=chain(digest, contents.jobs()), faults=contents.faults)
+        inspection.add(jobs=chain(digest, contents.jobs), faults=contents.faults)
         yield file, contents
 
 
 def check_gathered(inspection: Inspection, path: str, tensors: list[Tensor], *, sure: bool) -> None:
-    """ZeRO-3 leaves the shape [0] in place of a weight. `sure` is for a whole model's weights."""
+    """Reports weights that ZeRO-3 left with the shape [0]. `sure` is for a whole model's."""
     weights = [tensor for tensor in tensors if tensor.name.endswith("weight")]
     empty = [tensor for tensor in weights if tensor.shape == (0,)]
     all_large_ones = len(empty) > 1 and not any(len(tensor.shape) > 1 for tensor in weights)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from errdiag._checks.checkpoint import summary, walk
+from errdiag._checks.checkpoint import manifest, summary, walk
 from errdiag._checks.checkpoint.checker import Checker
 from errdiag._checks.checkpoint.deep.jobs import DigestJob
 from errdiag._checks.checkpoint.faults import Stopped
@@ -22,7 +22,7 @@ from errdiag.errors import CheckpointIOError, ConfigError, InvalidArgumentError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CheckRequest:
     """What one call asks for, and a config file cannot."""
 
     path: str
@@ -32,22 +32,20 @@ class Request:
     ignore: Collection[str] = ()  # the gate's, which also decides whether a step is good
 
 
-def run_checkpoint_check(request: Request, config: CheckpointConfig, monitor: Monitor) -> Report:
+def run_checkpoint_check(
+    request: CheckRequest, config: CheckpointConfig, monitor: Monitor
+) -> Report:
     if request.latest_good:
         config = replace(config, deep=True)  # a step of NaN is no good to resume from
     if request.write_manifest is not None:
         if request.latest_good:
             hint = "Write the manifest of the step that --latest-good prints."
             raise ConfigError("--write-manifest cannot be used with --latest-good", hint=hint)
-        from errdiag._checks.checkpoint.manifest import check_replaceable
-
-        check_replaceable(request.write_manifest, request.path, config)
+        manifest.check_replaceable(request.write_manifest, request.path, config)
     top = Inspection(open_entry(request.path), config, monitor)
     checker = Checker(config, monitor, request.ignore)
     if config.manifest is not None:
-        from errdiag._checks.checkpoint.manifest import Manifest
-
-        checker.manifest = Manifest(config.manifest, top.root)
+        checker.manifest = manifest.Manifest(config.manifest, top.root)
     with contextlib.suppress(Stopped):
         if config.against is not None:
             checker.other = _reference(config.against, monitor)
@@ -59,7 +57,7 @@ def run_checkpoint_check(request: Request, config: CheckpointConfig, monitor: Mo
     )
 
 
-def _check(top: Inspection, checker: Checker, request: Request) -> None:
+def _check(top: Inspection, checker: Checker, request: CheckRequest) -> None:
     for run in walk.inspect(top, with_runs=True):
         checker.check_run(run, until_good=request.latest_good)
         if not checker.runs[-1].is_real:
@@ -84,7 +82,7 @@ def _check(top: Inspection, checker: Checker, request: Request) -> None:
 
 
 def _refuse_numbered_parts(top: Inspection) -> None:
-    """`model_100.pt` may be a step or a rank, and the folder would be no answer for a step."""
+    """Refuses --latest-good where a name such as `model_100.pt` may be a step or a rank."""
     parts = {tensor.part for tensor in top.tensors}
     if top.root.path not in parts and len({re.sub(r"\d+", "", p) for p in parts}) < len(parts):
         raise InvalidArgumentError(
@@ -110,22 +108,21 @@ def _reference(path: str, monitor: Monitor) -> Inspection:
     return other
 
 
-def _record(top: Inspection, checker: Checker, request: Request, path: str) -> None:
+def _record(top: Inspection, checker: Checker, request: CheckRequest, path: str) -> None:
     from errdiag._checks.checkpoint.deep.schedule import read_data
-    from errdiag._checks.checkpoint.manifest import files_to_record, write_manifest
 
     deciding = [top, *(run.picked.inspection for run in checker.runs if run.picked)]
     digests = {}
     if not any(i and (checker.errors(i) or i.refusals) for i in deciding):
         try:
-            files = files_to_record(top.root, path)
+            files = manifest.files_to_record(top.root, path)
         except OSError as error:
             raise CheckpointIOError(f"cannot list {error.filename}: {reason(error)}") from error
         top.files |= {file.path: file.size for file in files if not checker.runs}
         digests = read_data(top, [DigestJob(file, 0, file.size) for file in files])
         digests = digests if len(digests) == len(files) else {}
     if digests:
-        write_manifest(path, top.root, digests)
+        manifest.write_manifest(path, top.root, digests)
         top.note(f"Wrote the SHA-256 of {counted(len(digests), 'file')} to {path}.")
     else:
         top.note(f"{path} was not written: it would vouch for a damaged checkpoint.")

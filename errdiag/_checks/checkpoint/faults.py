@@ -55,5 +55,10 @@ def cut_short(size: int, needed: int, tensor: str | None = None) -> Damage:
     return Damage("truncated", text, tensor)
 
 
+def require_within(limit: int, amount: int, what: str, unit: str = "byte") -> None:
+    if amount > limit:
+        raise OverLimit(what, limit, unit)
+
+
 def too_deep() -> OverLimit:
     return OverLimit("has a nesting", NESTING_LIMIT, "level")

@@ -19,7 +19,7 @@ _MOST_LISTED = 1000
 _OLDER_HINT = "The verdict does not rest on this step. Remove it, or restore it to resume from it."
 
 
-class Placed(NamedTuple):
+class WordedFault(NamedTuple):
     """A fault, worded for the checkpoint that it is in, wherever and whichever step that is."""
 
     fault: Fault
@@ -29,7 +29,7 @@ class Placed(NamedTuple):
     is_spared: bool  # an error in a step that does not decide
 
 
-def place(inspection: Inspection, *, decides: bool = True) -> Iterator[Placed]:
+def place(inspection: Inspection, *, decides: bool = True) -> Iterator[WordedFault]:
     for fault in dict.fromkeys(inspection.faults):
         name = inspection.relative(fault.path)
         severity = fault.severity or RULES[fault.rule].severity
@@ -37,11 +37,11 @@ def place(inspection: Inspection, *, decides: bool = True) -> Iterator[Placed]:
         if not decides and name:
             subject = f"{inspection.root.name}/{name}"
         message = clip(f"{subject} {fault.text}", MESSAGE_LIMIT)
-        yield Placed(fault, severity if decides else "warning", name, message, not decides)
+        yield WordedFault(fault, severity if decides else "warning", name, message, not decides)
 
 
-def to_findings(faults: Iterable[Placed]) -> list[Finding]:
-    kinds: dict[tuple[str, str, bool], list[Placed]] = {}
+def to_findings(faults: Iterable[WordedFault]) -> list[Finding]:
+    kinds: dict[tuple[str, str, bool], list[WordedFault]] = {}
     for placed in faults:
         kinds.setdefault((placed.fault.rule, placed.severity, placed.is_spared), []).append(placed)
     findings: list[Finding] = []
@@ -50,7 +50,7 @@ def to_findings(faults: Iterable[Placed]) -> list[Finding]:
     return findings
 
 
-def _single(placed: Placed) -> Finding:
+def _single(placed: WordedFault) -> Finding:
     # OCDBT's file names, and DeepSpeed's tag inside a Trainer step, differ in every save.
     name = re.sub(r"\b[0-9a-f]{32}$|(?<=global_step)\d+", "", placed.name)
     finding = to_finding(_failure(placed, placed.message, name, placed.fault.tensor))
@@ -58,7 +58,7 @@ def _single(placed: Placed) -> Finding:
     return finding
 
 
-def _summary(group: list[Placed]) -> Finding:
+def _summary(group: list[WordedFault]) -> Finding:
     first = group[0]
     message = f"{first.message}; and {len(group) - 1:,} more of this kind"
     finding = to_finding(_failure(first, message, None, None), len(group))
@@ -70,7 +70,7 @@ def _summary(group: list[Placed]) -> Finding:
     return finding
 
 
-def _failure(placed: Placed, message: str, name: str | None, tensor: str | None) -> Failure:
+def _failure(placed: WordedFault, message: str, name: str | None, tensor: str | None) -> Failure:
     fault = placed.fault
     is_older = placed.is_spared and fault.rule != "uncommitted"
     return Failure(

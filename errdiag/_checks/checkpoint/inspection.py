@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from errdiag._checks.checkpoint.deep.jobs import Job
+from errdiag._checks.checkpoint.deep.jobs import ReadJob
 from errdiag._checks.checkpoint.faults import Damage, Fault, OverLimit, Stopped
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry, in_threads, reason
@@ -40,7 +40,7 @@ class Inspection:
         self.shards: set[str] = set()  # those of them that hold tensor data
         self.tensors: list[Tensor] = []
         self.faults: list[Fault] = []
-        self.jobs: list[Job] = []
+        self.jobs: list[ReadJob] = []
         self.notes: dict[str, None] = {}
         self.caveats: dict[str, None] = {}  # what a pass does not cover
         self.unknown: list[Entry] = []  # large files of no known format
@@ -60,7 +60,10 @@ class Inspection:
         self.formats[format_name] = None
 
     def add(
-        self, tensors: Iterable[Tensor] = (), jobs: Iterable[Job] = (), faults: Iterable[Fault] = ()
+        self,
+        tensors: Iterable[Tensor] = (),
+        jobs: Iterable[ReadJob] = (),
+        faults: Iterable[Fault] = (),
     ) -> None:
         """Takes what was found. `jobs` is iterated only for --deep."""
         self.tensors += tensors
@@ -195,11 +198,9 @@ class Inspection:
             self.record(path, error)
 
     @contextlib.contextmanager
-    def harmless(self, why: str) -> Iterator[None]:
+    def harmless(self, why: str, *, when: bool = True) -> Iterator[None]:
         """Makes warnings of the faults found in the block."""
         first = len(self.faults)
         yield
-        self.faults[first:] = [
-            fault._replace(severity="warning", text=f"{fault.text} ({why})")
-            for fault in self.faults[first:]
-        ]
+        for position, fault in enumerate(self.faults[first:] if when else (), first):
+            self.faults[position] = fault._replace(severity="warning", text=f"{fault.text} ({why})")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from errdiag._checks.checkpoint.deep.jobs import DigestJob, Job
+from errdiag._checks.checkpoint.deep.jobs import DigestJob, ReadJob
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.walk import is_hidden
@@ -34,8 +34,8 @@ class Manifest:
         self._left = _relative_to(target, _read_sums(path))
         self._listed = set(self._left)
 
-    def jobs_for(self, inspection: Inspection) -> Iterator[Job]:
-        """For the entries below the inspection's root that have not been handed out yet."""
+    def jobs_for(self, inspection: Inspection) -> Iterator[ReadJob]:
+        """Yields jobs for the entries below the inspection's root that are not handed out yet."""
         target, source = self._target, f"the manifest {os.path.basename(self._path)}"
         for name, expected in self.take(inspection.root).items():
             why = f", though {source} lists it"
@@ -140,7 +140,7 @@ def _read_sums(path: str) -> dict[str, str]:
 
 
 def _relative_to(target: Entry, sums: dict[str, str]) -> dict[str, str]:
-    """`sha256sum run/step_9/*` puts a prefix on each name, and a run's manifest has other steps."""
+    """The sums for `target`, by their names in it: a manifest may be of a folder above it."""
     if not target.is_folder:
         mine = [digest for name, digest in sums.items() if name.split("/")[-1] == target.name]
         if len(mine) != 1:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from errdiag._checks.checkpoint.checker import Checker, RunResult, StepResult
-from errdiag._checks.checkpoint.findings import Placed, place, to_findings
+from errdiag._checks.checkpoint.findings import place, to_findings
 from errdiag._checks.checkpoint.inspection import Inspection
-from errdiag._core.failure import Json
+from errdiag._core.checkpoint_details import CheckpointDetails, RunDetails
 from errdiag._core.report import Refusal, Report
 from errdiag._core.text import byte_size, counted
 from errdiag._diagnose.grouping import rank_findings
@@ -29,7 +29,9 @@ def build_report(
     faults += (placed for inspection in others for placed in place(inspection, decides=False))
     good = _latest_good(top, checker) if not signal else None
     if latest_good and not good and not signal:
-        faults += _no_good_step(top)
+        empty = Inspection(top.root, top.config, top.monitor)
+        empty.fail("no-good-step", top.root.path, "has no step that passes")
+        faults += place(empty)
     report = Report(command="check-ckpt", targets=[target], unit="file", signal=signal)
     report.findings = rank_findings(to_findings(faults))
     failed = {placed.fault.path for placed in faults if placed.severity == "error"}
@@ -59,18 +61,12 @@ def _chosen(run: RunResult, latest_good: bool) -> StepResult | None:
 
 
 def _latest_good(top: Inspection, checker: Checker) -> str | None:
-    """A checkpoint with no steps is its own only step."""
+    """The path of the newest good step. A checkpoint with no steps is its own only step."""
     if not checker.runs:
         is_good = top.formats and not top.refusals and not checker.errors(top)
         return top.root.path if is_good else None
     good = checker.runs[0].latest_good if len(checker.runs) == 1 else None
     return good.step.entry.path if good else None
-
-
-def _no_good_step(top: Inspection) -> Iterator[Placed]:
-    empty = Inspection(top.root, top.config, top.monitor)
-    empty.fail("no-good-step", top.root.path, "has no step that passes")
-    return place(empty)
 
 
 def _headline(run: RunResult, latest_good: bool) -> str:
@@ -114,9 +110,9 @@ def _not_checked(deciding: list[Inspection], checker: Checker, latest_good: bool
 
 def _details(
     top: Inspection, deciding: list[Inspection], checker: Checker, good: str | None, listing: bool
-) -> Json:
+) -> CheckpointDetails:
     tensors = [tensor for inspection in deciding for tensor in inspection.tensors]
-    details: Json = {
+    details: CheckpointDetails = {
         "formats": [*dict.fromkeys(name for i in deciding for name in i.formats)],
         "shards": sum(len(inspection.shards) for inspection in deciding),
         "tensors": len(tensors),
@@ -135,7 +131,7 @@ def _details(
     return details
 
 
-def _run_details(run: RunResult) -> Json:
+def _run_details(run: RunResult) -> RunDetails:
     picked, good = run.picked, run.latest_good
     return {
         "path": run.run.folder.path,

@@ -34,7 +34,7 @@ def check_tiling(tensor: Tensor, boxes: Collection[Box]) -> None:
 
 
 def _corners_cancel(shape: Shape, boxes: set[Box]) -> bool:
-    """A box is a signed sum of the orthants at its corners, and those sums are unique."""
+    """Whether the boxes sum to the whole. Each is a signed sum of orthants at its corners."""
     axes = [a for a, size in enumerate(shape) if any(sizes[a] != size for _, sizes in boxes)]
     if len(axes) > _MOST_SPLIT_AXES:
         return True

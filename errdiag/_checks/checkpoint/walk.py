@@ -68,9 +68,8 @@ def _walk(
             text = "is what an unfinished save or download left"
             inspection.fail("uncommitted", entry.path, text, severity="warning")
         # A link such as `latest` or `best` is not checked a second time.
-        rest = [
-            e for e in inspection.unclaimed(folder) if not e.link or e.real_location not in seen
-        ]
+        rest = inspection.unclaimed(folder)
+        rest = [entry for entry in rest if not entry.link or entry.real_location not in seen]
         _check_files([entry for entry in rest if _may_hold_tensors(entry)], inspection)
         for entry in sorted(rest, key=lambda entry: entry.link is not None):
             if entry.is_folder:

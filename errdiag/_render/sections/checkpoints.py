@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from errdiag._core.failure import Json
+from errdiag._core.checkpoint_details import (
+    CheckpointDetails,
+    ListedTensor,
+    RunDetails,
+    StepDetails,
+)
 from errdiag._core.report import Report
 from errdiag._core.text import byte_size, counted
 from errdiag._render.sections.section import Section
@@ -13,7 +18,7 @@ _MOST_GOOD_STEPS = 12  # that are shown; every other step always is
 
 
 def sections(report: Report) -> Iterator[Section]:
-    details = report.details.get("checkpoint")
+    details: CheckpointDetails | None = report.details.get("checkpoint")
     if not details:
         return
     yield from _tensor_sections(details.get("tensor_list", []))
@@ -23,9 +28,9 @@ def sections(report: Report) -> Iterator[Section]:
         yield Section("Checkpoint", lines=[", ".join(details["formats"]), *amounts])
 
 
-def _tensor_sections(tensors: list[Json]) -> Iterator[Section]:
-    """Lines, as a table of a hundred thousand rows would take a minute to lay out."""
-    parts: dict[str, list[Json]] = {}
+def _tensor_sections(tensors: list[ListedTensor]) -> Iterator[Section]:
+    """Lists them as lines: a table of a hundred thousand rows would take a minute to lay out."""
+    parts: dict[str, list[ListedTensor]] = {}
     for tensor in tensors:
         parts.setdefault(tensor["part"], []).append(tensor)
     for part, found in parts.items():
@@ -35,23 +40,22 @@ def _tensor_sections(tensors: list[Json]) -> Iterator[Section]:
         yield Section(f"Tensors in {part}" if part else "Tensors", lines=["\n".join(lines)])
 
 
-def _steps_section(run: Json) -> Section:
-    rows = []
+def _steps_section(run: RunDetails) -> Section:
+    rows: list[tuple[str, ...]] = []
     ordinary = 0
     for step in run["steps"]:
         is_ordinary = step["verdict"] == "good" or (not step["problem"] and step["bytes"] is None)
         ordinary += is_ordinary
         if not is_ordinary or ordinary <= _MOST_GOOD_STEPS:
             size = byte_size(step["bytes"]) if step["bytes"] else ""
-            rows.append(
-                (step["path"].rpartition("/")[2], step["verdict"], size, _remark(step, run))
-            )
+            name = step["path"].rpartition("/")[2]
+            rows.append((name, step["verdict"], size, _remark(step, run)))
     hidden = ordinary - _MOST_GOOD_STEPS
     lines = [f"and {counted(hidden, 'older step')} with no finding"] if hidden > 0 else []
     return Section(f"Steps in {run['path']}", ("Step", "Verdict", "Size", ""), rows, lines)
 
 
-def _remark(step: Json, run: Json) -> str:
+def _remark(step: StepDetails, run: RunDetails) -> str:
     remarks = (
         "a resume picks it" if step["path"] == run["picked"] else "",
         "newest good" if step["path"] == run["latest_good"] else "",
@@ -60,7 +64,7 @@ def _remark(step: Json, run: Json) -> str:
     return ", ".join(filter(None, remarks))
 
 
-def _amounts(details: Json) -> str:
+def _amounts(details: CheckpointDetails) -> str:
     amounts = [
         counted(details["shards"], "shard"),
         counted(details["tensors"], "tensor"),

@@ -31,7 +31,7 @@ from errdiag._checks.checkpoint.tensors import Tensor
 def read(file):
     if file.read(0, 4) != b"\\x01toy":
         raise Damage("corrupt", "is no toy")
-    return Contents("Toy weights", [Tensor(file.path, "w", "uint8", (file.size - 4,))], list)
+    return Contents("Toy weights", [Tensor(file.path, "w", "uint8", (file.size - 4,))], ())
 
 def check(folder, inspection):
     inspection.recognise("Toy")

@@ -10,7 +10,7 @@ import pytest
 from checks.checkpoint import kit
 
 from errdiag import errors
-from errdiag._checks.checkpoint.engine import Request, run_checkpoint_check
+from errdiag._checks.checkpoint.engine import CheckRequest, run_checkpoint_check
 from errdiag._core.monitor import Monitor
 from errdiag._settings import CheckpointConfig
 
@@ -200,7 +200,9 @@ def test_an_interrupted_read_shows_progress_and_gives_a_partial_report(tmp_path)
         file.truncate(file.tell() + size)
     kit.cut(kit.save_torch(tmp_path / "a.pt"))
     monitor = StopsWhileReading()
-    report = run_checkpoint_check(Request(path=str(tmp_path)), CheckpointConfig(deep=True), monitor)
+    report = run_checkpoint_check(
+        CheckRequest(path=str(tmp_path)), CheckpointConfig(deep=True), monitor
+    )
     assert (report.exit_code, report.complete, kit.rules(report)) == (130, False, ["truncated"])
     assert monitor.progress.total == size
 

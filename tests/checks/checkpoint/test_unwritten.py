@@ -123,7 +123,7 @@ def save_with_zero_tail(folder, name, shape, values):
 
 
 @pytest.mark.parametrize("shape", [(32, 64, 3, 3), (48, 200, 1, 1), (64, 80, 3), (3, 3, 64, 32)])
-@pytest.mark.parametrize("values", [1023, 1025, 4200])
+@pytest.mark.parametrize("values", [1023, 1025, 4130])
 def test_a_file_that_ends_in_zeros_inside_a_convolution(tmp_path, shape, values):
     path = save_with_zero_tail(tmp_path, "layer4.conv2.weight", shape, values)
     kit.only_error(path, "zeroed-range", deep=True)

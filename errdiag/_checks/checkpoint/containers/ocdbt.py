@@ -7,8 +7,8 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
-from errdiag._checks.checkpoint.containers.zarr import Value, Values
-from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, OverLimit, cut_short
+from errdiag._checks.checkpoint.containers.zarr import Extent, Extents
+from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, cut_short, require_within
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -56,14 +56,14 @@ def plain_reason(error: ValueError) -> str:
     return re.sub(r"(?s) \[(source locations|tensorstore_spec).*", "", str(error))[-200:]
 
 
-def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Values | None:
+def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Extents | None:
     """Where each key lies. None, and a fault, if any of the index is lost."""
     import_tensorstore()
     top = inspection.parse(manifest, _dump)
     if top is None:
         return None
     root = top["versions"][-1]["root"].get("location") if top.get("versions") else None
-    database: Values = {}
+    database: Extents = {}
     placed: dict[str, list[tuple[str, _Location]]] = {}
     pending = [(b"", _Location.parse(root))] if root else []
     is_whole = True
@@ -81,7 +81,7 @@ def read_database(folder: Entry, manifest: Entry, inspection: Inspection) -> Val
                 continue
             key = (prefix + entry["key"]).decode("utf-8", "replace")
             if (inline := entry.get("inline_value")) is not None:
-                database[key] = Value(file, 0, len(inline), inline)
+                database[key] = Extent(file, 0, len(inline), inline)
             else:
                 place = _Location.parse(entry["indirect_value"])
                 placed.setdefault(place.path, []).append((key, place))
@@ -94,8 +94,7 @@ def _dump(file: Entry, location: _Location | None = None) -> Any:
     offset, length = (location.offset, location.length) if location else (0, file.size)
     if offset + length > file.size:
         raise cut_short(file.size, offset + length)
-    if length > HEADER_LIMIT:
-        raise OverLimit("has an index node", HEADER_LIMIT, "byte")
+    require_within(HEADER_LIMIT, length, "has an index node")
     store = memory_store({location.path if location else MANIFEST: file.read(offset, length)})
     node = location and f"btreenode:{location.base}:{location.name}:0:{length}"
     try:
@@ -109,7 +108,7 @@ def _check_data_file(
     inspection: Inspection,
     path: str,
     values: list[tuple[str, _Location]],
-    database: Values,
+    database: Extents,
 ) -> None:
     """Enters its `values` in `database`, and reports a file that ends before the last of them."""
     names = list(dict.fromkeys(_array_of(key) for key, _ in values))
@@ -124,7 +123,7 @@ def _check_data_file(
         inspection.record(file.path, pointer or cut_short(file.size, needed, _array_of(key)))
     if file is None or file.size < needed:  # its keys exist, and no job may read them
         file = Entry(folder.below(path), f"{folder.location}/{path}", "dangling")
-    database.update((key, Value(file, at.offset, at.length)) for key, at in values)
+    database.update((key, Extent(file, at.offset, at.length)) for key, at in values)
 
 
 def _array_of(key: str) -> str:

@@ -54,7 +54,7 @@ class UnreadJob(NamedTuple):
 
 
 def array_jobs(file: Entry, pickle: Unpickled, start: int | None) -> Iterator[ArrayJob | UnreadJob]:
-    """`start` is the offset in `file` from which the pickle counts, or None if it is compressed."""
+    """Yields a job for each array. The pickle counts from `start`, or is compressed if None."""
     unread, seen = pickle.skipped, set()
     has_arrays = any(name.startswith("numpy.") for name in pickle.names)
     for name, value in named_values(pickle.value, file.path) if has_arrays else ():

@@ -6,24 +6,22 @@ gigabytes for its memo, or overflow the C stack while it hashes a nested key.
 
 from __future__ import annotations
 
+import io
 import pickle  # for the names of its opcodes alone
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from errdiag._checks.checkpoint.faults import ITEM_LIMIT, PICKLE_LIMIT, Damage, OverLimit
+from errdiag._checks.checkpoint.faults import ITEM_LIMIT, Damage, OverLimit, require_within
+from errdiag._checks.checkpoint.storage.window import Window
+
+Stream = io.BytesIO | Window
 
 _LONGEST_VALUE = 1 << 20  # longer strings are the data of NumPy arrays, and are skipped
 _LONGEST_STACK = 1_000_000  # a pickler fills lists and dicts a thousand items at a time
 _STRIDE = 100_000  # opcodes between two looks at the limits
 _LONGEST_LINE = 4096
 _LARGEST_KEY = 1 << 60  # beyond this, integers can be chosen so that their hashes collide
-
-
-class Stream(Protocol):
-    def read(self, count: int, /) -> bytes: ...
-    def seek(self, offset: int, /) -> int: ...
-    def tell(self) -> int: ...
 
 
 class Global:
@@ -78,11 +76,6 @@ def unpickle(stream: Stream, size: int, most_opcodes: int = ITEM_LIMIT) -> Unpic
     raise OverLimit("has a pickle", most_opcodes, "opcode")
 
 
-def require_small(size: int) -> None:
-    if size > PICKLE_LIMIT:
-        raise OverLimit("has a pickle", PICKLE_LIMIT, "byte")
-
-
 def fields_of(value: Any) -> dict[Any, Any]:
     """The keys of a dict or the attributes of an object. Anything else has none."""
     if isinstance(value, Instance):
@@ -97,7 +90,7 @@ def _cut() -> Damage:
 
 
 def _key(value: Any) -> Any:
-    """Containers are kept by identity, as hashing one may take for ever."""
+    """`value` as a dict's key. A container counts by identity, as hashing one may take for ever."""
     kind = type(value)
     if kind in (tuple, list, dict) or (kind is int and abs(value) > _LARGEST_KEY):
         return Instance("key", value)
@@ -146,8 +139,8 @@ class _Machine:
                 self._stack.append(value)
             else:
                 _ACTIONS[code](self)
-        if len(self._stack) + len(self._outer_stacks) > _LONGEST_STACK:
-            raise OverLimit("has a pickle with a stack", _LONGEST_STACK, "value")
+        depth = len(self._stack) + len(self._outer_stacks)
+        require_within(_LONGEST_STACK, depth, "has a pickle with a stack", "value")
         return False
 
     def number(self, layout: str) -> Any:

@@ -6,18 +6,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from errdiag._checks.checkpoint import tensors
 from errdiag._checks.checkpoint.containers.pickles import Global, Instance, fields_of
 from errdiag._checks.checkpoint.faults import NESTING_LIMIT, Damage, too_deep
-from errdiag._checks.checkpoint.tensors import (
-    BITS,
-    Shape,
-    Span,
-    Tensor,
-    as_shape,
-    child_name,
-    is_count,
-    item_size,
-)
+from errdiag._checks.checkpoint.tensors import BITS, Shape, Span, Tensor, as_shape, item_size
 
 _STORAGE_DTYPES = {
     "Bool": "bool",
@@ -63,7 +55,7 @@ class View(NamedTuple):
 
 
 def storage_of(reference: Any) -> Storage | None:
-    """None for the other persistent ids, which the legacy format uses for source code."""
+    """The storage that a persistent id names, or None for the source code of a legacy file."""
     if not isinstance(reference, Instance) or reference.kind != "persistent id":
         raise Damage("corrupt", "has a tensor with no storage in its pickle")
     if reference.args[:1] == ("module",):
@@ -72,7 +64,7 @@ def storage_of(reference: Any) -> Storage | None:
     name = kind.name.rpartition(".")[2].removesuffix("Storage") if isinstance(kind, Global) else ""
     if tag != "storage" or name not in _STORAGE_DTYPES or not isinstance(key, str):
         raise Damage("corrupt", "has a malformed storage in its pickle")
-    if not is_count(count):
+    if not tensors.is_count(count):
         raise Damage("corrupt", f"gives storage {key} no valid size")
     return Storage(key, _STORAGE_DTYPES[name], count)
 
@@ -83,7 +75,7 @@ def dtype_of(value: Any) -> str | None:
 
 
 def as_view(value: Any, part: str, name: str = "") -> View | None:
-    """None unless `value` is a tensor."""
+    """The view that `value` rebuilds, or None if it is no tensor."""
     for _ in range(NESTING_LIMIT):
         if not isinstance(value, Instance):
             return None
@@ -118,7 +110,7 @@ def named_values(root: Any, part: str) -> Iterator[tuple[str, Any]]:
                 raise too_deep()
             seen.add(id(value))
             children = [
-                (child, name if key is None else child_name(name, key), depth + 1)
+                (child, name if key is None else tensors.child_name(name, key), depth + 1)
                 for key, child in _children(value)
                 if isinstance(child, dict | list | tuple | Instance)
             ]
@@ -126,7 +118,7 @@ def named_values(root: Any, part: str) -> Iterator[tuple[str, Any]]:
 
 
 def spans_by_storage(views: Iterable[View], big_endian: bool = False) -> dict[str, list[Span]]:
-    """Only what a tensor uses is checked: the rest of a storage may be uninitialised."""
+    """The ranges that tensors use, by storage. The rest of one may be uninitialised."""
     spans: dict[str, dict[Any, Span]] = {}
     for view in views:
         if view.storage and view.tensor.elements and view.tensor.dtype not in _PACKED:
@@ -155,7 +147,7 @@ def _view(call: Instance, part: str, name: str) -> View:
     if storage is None or shape is None or strides is None or len(shape) != len(strides):
         raise malformed
     dtype = dtype_of(rest[2]) if call.kind.endswith("v3") else storage.dtype
-    if dtype is None or not is_count(offset):
+    if dtype is None or not tensors.is_count(offset):
         raise malformed
     view = View(Tensor(part, name, dtype, shape), storage, offset, strides)
     is_measurable = dtype in BITS and dtype not in _PACKED and math.prod(shape) > 0
@@ -174,6 +166,5 @@ def _span(view: View, big_endian: bool) -> Span:
     extent, size = _extent(view), item_size(view.tensor.dtype)
     has_gaps = math.prod(n for _, n in axes) < extent
     row = axes[-1][1] if len(axes) > 1 and not has_gaps else 0
-    return Span(
-        view.tensor, view.offset * size, extent * size, row, big_endian, axes if has_gaps else ()
-    )
+    axes = axes if has_gaps else ()
+    return Span(view.tensor, view.offset * size, extent * size, row, big_endian, axes)

@@ -9,15 +9,11 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from errdiag._checks.checkpoint.containers import torch_tensors
 from errdiag._checks.checkpoint.containers.pickled_arrays import ArrayJob, UnreadJob, array_jobs
-from errdiag._checks.checkpoint.containers.pickles import Stream, Unpickled, require_small, unpickle
-from errdiag._checks.checkpoint.containers.torch_tensors import (
-    View,
-    find_views,
-    spans_by_storage,
-    storage_of,
-)
-from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, OverLimit
+from errdiag._checks.checkpoint.containers.pickles import Stream, Unpickled, unpickle
+from errdiag._checks.checkpoint.containers.torch_tensors import View, storage_of
+from errdiag._checks.checkpoint.faults import HEADER_LIMIT, PICKLE_LIMIT, Damage, require_within
 from errdiag._checks.checkpoint.formats.interface import Foreign
 from errdiag._checks.checkpoint.storage.entries import BLOCK, Entry
 from errdiag._checks.checkpoint.storage.window import ReadRange, Window
@@ -61,7 +57,7 @@ class Archive(NamedTuple):
 
 
 class RecordJob(NamedTuple):
-    """`spans` count from the start of the record's data."""
+    """Verifies a record and scans its values. `spans` count from the start of its data."""
 
     file: Entry
     offset: int
@@ -93,7 +89,7 @@ def open_archive(read: ReadRange, start: int, size: int, part: str) -> Archive:
             raise Damage("corrupt", "is a zip with no data.pkl in it")
         raise Foreign("is a zip archive that torch.save did not write")
     pickle, pickle_start = _read_pickle(read, records["data.pkl"])
-    views = find_views(pickle.value, part)
+    views = torch_tensors.find_views(pickle.value, part)
     _check_storages(records, pickle, views)
     if not records.keys() & {"version", ".data/version"}:
         raise Damage("corrupt", "is a zip with no version record in it")
@@ -102,7 +98,7 @@ def open_archive(read: ReadRange, start: int, size: int, part: str) -> Archive:
 
 
 def record_jobs(file: Entry, archive: Archive) -> Iterator[RecordJob | ArrayJob | UnreadJob]:
-    spans = spans_by_storage(archive.views, archive.big_endian)
+    spans = torch_tensors.spans_by_storage(archive.views, archive.big_endian)
     for record in sorted(archive.records.values(), key=lambda record: record.header):
         mine = spans.get(record.name[5:], []) if record.name.startswith("data/") else []
         yield RecordJob(file, record.header, record.stored, record, mine)
@@ -112,10 +108,8 @@ def record_jobs(file: Entry, archive: Archive) -> Iterator[RecordJob | ArrayJob 
 def data_offset(read: ReadRange, record: Record, tensor: str | None = None) -> int:
     header = read(record.header, _LOCAL_HEADER)
     if len(header) < _LOCAL_HEADER or not header.startswith(MAGIC):
-        text = (
-            f"has no zip header at offset {record.header:,}, where {_what(record, tensor)} starts"
-        )
-        raise Damage("corrupt", text, tensor)
+        text = f"has no zip header at offset {record.header:,}, where {_what(record, tensor)}"
+        raise Damage("corrupt", f"{text} starts", tensor)
     lengths: tuple[int, int] = struct.unpack("<HH", header[26:])
     return record.header + _LOCAL_HEADER + sum(lengths)
 
@@ -157,7 +151,7 @@ def read_directory(read: ReadRange, start: int, size: int) -> dict[str, Record]:
 
 
 def _entries_agree(window: Window, offset: int, entries: list[zipfile.ZipInfo]) -> bool:
-    """torch checks each entry's lengths, disk and attributes, which zipfile passes over."""
+    """Whether torch takes each entry's lengths, disk and attributes, which zipfile ignores."""
     for entry in entries:
         window.seek(offset)
         *lengths, disk, attributes = _DIRECTORY_ENTRY.unpack(window.read(_DIRECTORY_ENTRY.size))
@@ -169,7 +163,7 @@ def _entries_agree(window: Window, offset: int, entries: list[zipfile.ZipInfo]) 
 
 
 def _end_records_agree(tail: bytes, offset: int, entries: int) -> bool:
-    """torch checks the disk numbers, the counts and the zip64 locator, and zipfile may not."""
+    """Whether torch takes the disk numbers, counts and zip64 locator, which zipfile may skip."""
     if len(tail) < _END_RECORDS or not tail[-22:].startswith(b"PK\x05\x06"):
         return True  # a comment or other bytes follow them
     if tail.startswith(b"PK\x06\x06"):
@@ -189,11 +183,11 @@ def _record(member: zipfile.ZipInfo, top: str, start: int, size: int) -> Record:
 
 
 def _read_pickle(read: ReadRange, record: Record) -> tuple[Unpickled, int | None]:
-    require_small(record.size)
+    require_within(PICKLE_LIMIT, record.size, "has a pickle")
     start = data_offset(read, record)
     stream: Stream
-    if record.is_deflated and max(record.size, record.stored) > HEADER_LIMIT:
-        raise OverLimit("has a compressed pickle", HEADER_LIMIT, "byte")
+    if record.is_deflated:
+        require_within(HEADER_LIMIT, max(record.size, record.stored), "has a compressed pickle")
     if record.is_deflated or record.size <= _PICKLE_IN_MEMORY:
         blocks = _verified([memoryview(read(start, record.stored))], record, None)
         stream = io.BytesIO(b"".join(blocks))
@@ -235,7 +229,7 @@ def _verified(
 
 
 def _inflated(blocks: Iterable[memoryview]) -> Iterator[memoryview]:
-    """In full blocks, so that none ends inside an element."""
+    """Inflates into full blocks, so that none ends inside an element."""
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     held = b""
     for block in blocks:

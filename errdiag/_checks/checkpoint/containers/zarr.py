@@ -20,7 +20,7 @@ _ABSENT = (1 << 64) - 1
 _PLAIN_BYTES = ({"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}})
 
 
-class Value(NamedTuple):
+class Extent(NamedTuple):
     """Where the bytes of one key are. OCDBT keeps small ones `inline` in its index, `file`."""
 
     file: Entry
@@ -36,7 +36,7 @@ class Value(NamedTuple):
         return lambda offset, length: from_file(self.offset + offset, length)
 
 
-Values = dict[str, Value]  # by key
+Extents = dict[str, Extent]  # by key
 
 
 class Array(NamedTuple):
@@ -56,7 +56,7 @@ class Array(NamedTuple):
 
     @property
     def decoded_size(self) -> int:
-        """Of what is compressed as one."""
+        """The bytes of a piece that is compressed as one."""
         shape = self.chunk if self.inner is None else self.inner
         return math.prod(shape) * item_size(self.tensor.dtype)
 
@@ -64,7 +64,7 @@ class Array(NamedTuple):
         return self.separator.join(filter(None, (self.key_prefix, *map(str, cell)))) or "0"
 
     def cells(self) -> Iterator[Shape]:
-        """Lazily, as damaged metadata may claim any number."""
+        """Yields the place of each chunk, lazily, as damaged metadata may claim any number."""
         grid = self.grid
         strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
         for number in range(math.prod(grid)):
@@ -72,7 +72,7 @@ class Array(NamedTuple):
 
 
 def parse_array(data: bytes, key: str, part: str, name: str) -> Array:
-    """`data` is the value of `key`, one of `METADATA_KEYS`."""
+    """Parses `data`, the value of `key`, one of `METADATA_KEYS`."""
     metadata = parse_json(data)
     try:
         array = (_version_2 if key == ".zarray" else _version_3)(metadata, part, name)
@@ -162,7 +162,7 @@ _CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
 
 
 def _crc32c(data: bytes) -> int:
-    """The standard library has only CRC-32, and an index is about twenty bytes."""
+    """CRC-32C, which the standard library lacks. Bit by bit will do for twenty bytes."""
     crc = 0xFFFFFFFF
     for byte in data:
         crc = crc >> 8 ^ _CRC_TABLE[(crc ^ byte) & 0xFF]

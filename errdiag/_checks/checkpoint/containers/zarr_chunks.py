@@ -6,6 +6,7 @@ So zstd, which every current writer uses, is streamed, and tensorstore decodes t
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import json
 import math
@@ -13,13 +14,9 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from errdiag._checks.checkpoint.containers.ocdbt import (
-    import_tensorstore,
-    memory_store,
-    plain_reason,
-)
-from errdiag._checks.checkpoint.containers.zarr import Array, Value, inner_ranges
-from errdiag._checks.checkpoint.faults import Damage, OverLimit
+from errdiag._checks.checkpoint.containers import ocdbt
+from errdiag._checks.checkpoint.containers.zarr import Array, Extent, inner_ranges
+from errdiag._checks.checkpoint.faults import Damage, require_within
 from errdiag._checks.checkpoint.storage.entries import BLOCK, Entry
 from errdiag._checks.checkpoint.storage.window import Window
 from errdiag._checks.checkpoint.tensors import Shape, Span, item_size, row_of
@@ -34,22 +31,21 @@ class ChunkJob(NamedTuple):
     file: Entry
     offset: int
     length: int
-    inline: bytes | None
+    value: Extent
     array: Array
     cell: Shape
 
     def run(self, reading: Reading) -> None:
         array, size = self.array, self.array.decoded_size
         where = _describe(array, self.cell)
-        length = self.length if self.inline is None else len(self.inline)
-        value = Value(self.file, self.offset, length, self.inline)
+        value, length = self.value, self.value.length
         read = value.reader(lambda offset, count: self._read_watching(reading, offset, count))
         if not _is_streamed(array):
             data = _decode_whole(array, read(0, length), where)
             reading.scan_stream([memoryview(data)], [Span(array.tensor, 0, len(data))])
             return
         for offset, stored in inner_ranges(array, value.reader(reading.read), length, where):
-            if array.codec == "none" and self.inline is None and stored == size:
+            if array.codec == "none" and value.inline is None and stored == size:
                 row = row_of(array.inner or array.chunk)
                 span = Span(array.tensor, self.offset + offset, size, row)
                 reading.scan_raw(span, span.offset, size)
@@ -58,7 +54,7 @@ class ChunkJob(NamedTuple):
                 reading.scan_stream(blocks, [Span(array.tensor, 0, size)])
 
     def _read_watching(self, reading: Reading, offset: int, count: int) -> bytes:
-        """A zeroed page often decodes without an error, to wrong values."""
+        """Reads, and refuses a hole in compressed bytes, which often decodes to wrong values."""
         from errdiag._checks.checkpoint.deep.zeros import holes_in_compressed
 
         data = reading.read(offset, count)
@@ -77,12 +73,10 @@ class ArrayDigestJob(NamedTuple):
     offset: int
     length: int
     array: Array
-    chunks: dict[Shape, Value]
+    chunks: dict[Shape, Extent]
     expected: str
 
     def run(self, reading: Reading) -> None:
-        import hashlib
-
         digest = hashlib.sha256()
         try:
             for data in self._in_order():
@@ -97,7 +91,7 @@ class ArrayDigestJob(NamedTuple):
             raise Damage("checksum-mismatch", text, name)
 
     def _in_order(self) -> Iterator[memoryview]:
-        """Chunks side by side are open together, and each is read from its start to its end."""
+        """Yields the bytes in C order. Chunks side by side are open together, and read once."""
         shape, chunk = self.array.tensor.shape or (1,), self.array.chunk or (1,)
         axis = max((a for a in range(len(shape)) if chunk[a] != shape[a]), default=0)
         item = item_size(self.array.tensor.dtype)
@@ -120,9 +114,8 @@ class ArrayDigestJob(NamedTuple):
     def _blocks(self, cell: Shape) -> Iterator[memoryview]:
         value, where = self.chunks[cell], _describe(self.array, cell)
         if _is_streamed(self.array) and self.array.inner is None:
-            yield from _decode(
-                self.array, Window(value.reader(), 0, value.length), where, BLOCK // 8
-            )
+            source = Window(value.reader(), 0, value.length)
+            yield from _decode(self.array, source, where, BLOCK // 8)
         else:
             yield memoryview(_decode_whole(self.array, value.reader()(0, value.length), where))
 
@@ -185,19 +178,17 @@ def _decode(array: Array, source: Window, where: str, block: int = BLOCK) -> Ite
 
 
 def _decode_whole(array: Array, data: bytes, where: str) -> bytes:
-    """Through an array of this one chunk, in memory."""
-    if math.prod(array.chunk) * item_size(array.tensor.dtype) > _LARGEST_WHOLE_CHUNK:
-        raise OverLimit(
-            "has a chunk, in a codec that is not streamed,", _LARGEST_WHOLE_CHUNK, "byte"
-        )
+    """Decodes a chunk with tensorstore, as an array of its own in memory."""
+    size = math.prod(array.chunk) * item_size(array.tensor.dtype)
+    require_within(_LARGEST_WHOLE_CHUNK, size, "has a chunk, in a codec that is not streamed,")
     is_version_2 = array.metadata["zarr_format"] == 2
     metadata = json.dumps({**array.metadata, "shape": array.chunk}).encode()
     first = array.key((0,) * len(array.chunk))
-    store = memory_store({".zarray" if is_version_2 else "zarr.json": metadata, first: data})
+    store = ocdbt.memory_store({".zarray" if is_version_2 else "zarr.json": metadata, first: data})
     try:
         spec = {"driver": "zarr" if is_version_2 else "zarr3"}
-        values = import_tensorstore().open(spec, kvstore=store, read=True).result().read().result()
+        opened = ocdbt.import_tensorstore().open(spec, kvstore=store, read=True).result()
+        return bytes(opened.read().result().tobytes())
     except ValueError as error:
-        text = f"has bytes that do not decode in {where}: {plain_reason(error)}"
+        text = f"has bytes that do not decode in {where}: {ocdbt.plain_reason(error)}"
         raise Damage("corrupt", text, array.tensor.name) from None
-    return bytes(values.tobytes())

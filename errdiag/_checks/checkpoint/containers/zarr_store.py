@@ -7,15 +7,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from errdiag._checks.checkpoint.containers.zarr import (
-    METADATA_KEYS,
-    Array,
-    Value,
-    inner_ranges,
-    parse_array,
-)
+from errdiag._checks.checkpoint.containers import zarr
+from errdiag._checks.checkpoint.containers.zarr import METADATA_KEYS, Array, Extent
 from errdiag._checks.checkpoint.containers.zarr_chunks import ChunkJob
-from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, OverLimit
+from errdiag._checks.checkpoint.faults import HEADER_LIMIT, Damage, require_within
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -31,7 +26,7 @@ class Store(NamedTuple):
     """The keys below `folder`. `manifest` is that of the OCDBT database, if they are in one."""
 
     folder: Entry
-    values: dict[str, Value]
+    values: dict[str, Extent]
     manifest: Entry | None = None
 
     def path_of(self, key: str) -> str:
@@ -48,7 +43,7 @@ class Store(NamedTuple):
 
 class StoredArray(NamedTuple):
     array: Array
-    chunks: dict[Shape, Value]  # those that are present and look whole
+    chunks: dict[Shape, Extent]  # those that are present and look whole
 
 
 def plain_store(folder: Entry, tops: Iterable[Entry]) -> Store:
@@ -58,7 +53,7 @@ def plain_store(folder: Entry, tops: Iterable[Entry]) -> Store:
     while pending:
         key, entry = pending.pop()
         if not entry.is_folder:
-            values[key] = Value(entry, 0, entry.size)
+            values[key] = Extent(entry, 0, entry.size)
         elif key.count("/") < _DEEPEST:
             pending += ((f"{key}/{name}", child) for name, child in entry.children.items())
     return Store(folder, dict(sorted(values.items())))
@@ -67,7 +62,7 @@ def plain_store(folder: Entry, tops: Iterable[Entry]) -> Store:
 def check_arrays(
     inspection: Inspection, store: Store, names: dict[str, str], *, all_chunks_stored: bool
 ) -> dict[str, StoredArray]:
-    """`names` maps the path of each array in the store to the name of its tensor."""
+    """Checks the arrays in `names`, which maps their paths in the store to tensor names."""
     found = {}
     for path, array in _read_metadata(inspection, store, names):
         inspection.add([array.tensor])
@@ -77,7 +72,7 @@ def check_arrays(
     if store.manifest is None:
         _check_chunk_files(inspection, found.values())
     jobs = (
-        ChunkJob(at.file, at.offset, at.length if at.inline is None else 0, at.inline, array, cell)
+        ChunkJob(at.file, at.offset, at.length if at.inline is None else 0, at, array, cell)
         for array, chunks in (found.values() if inspection.config.deep else ())
         for cell, at in chunks.items()
         if at.file.kind == "file"
@@ -94,9 +89,9 @@ def _read_metadata(
 
     def parse(path: str, key: str) -> Array:
         value = store.values[f"{path}/{key}"]
-        if value.length > HEADER_LIMIT:
-            raise OverLimit("has array metadata", HEADER_LIMIT, "byte")
-        return parse_array(value.reader()(0, value.length), key, store.folder.path, names[path])
+        require_within(HEADER_LIMIT, value.length, "has array metadata")
+        data = value.reader()(0, value.length)
+        return zarr.parse_array(data, key, store.folder.path, names[path])
 
     for path, name in names.items():
         key = next((key for key in METADATA_KEYS if f"{path}/{key}" in store.values), None)
@@ -123,7 +118,7 @@ def _report_absent(inspection: Inspection, store: Store, path: str, name: str, k
 
 def _find_chunks(
     inspection: Inspection, store: Store, path: str, array: Array, *, may_omit: bool
-) -> dict[Shape, Value]:
+) -> dict[Shape, Extent]:
     name, grid = array.tensor.name, array.grid
     chunks, first_absent = {}, None
     for cell in islice(array.cells(), len(store.values) + _MOST_ABSENT):
@@ -162,7 +157,7 @@ def _check_chunk_files(inspection: Inspection, arrays: Iterable[StoredArray]) ->
         if array.inner is None and array.codec == "none" and file.size != size:
             rule = "truncated" if file.size < size else "corrupt"
             raise Damage(rule, f"has {file.size:,} bytes, and a chunk of {name} has {size:,}", name)
-        inner_ranges(array, file.read, file.size, "it")
+        zarr.inner_ranges(array, file.read, file.size, "it")
 
     whole = {file for file, _ in inspection.parse_all(owners, check, binary=False)}
     for file in whole:

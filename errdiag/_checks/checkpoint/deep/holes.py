@@ -43,9 +43,8 @@ class _Edge(NamedTuple):
     @property
     def snapped(self) -> int:
         """Moved into the run, past the zero bytes that the neighbouring element has."""
-        return self.offset - self.side * (
-            self.side * (self.offset - self.span.offset) % self.span.item
-        )
+        spare = self.side * (self.offset - self.span.offset) % self.span.item
+        return self.offset - self.side * spare
 
     @property
     def is_inside(self) -> bool:
@@ -68,7 +67,7 @@ class _Edge(NamedTuple):
 
 
 def judge_zeros(file: Entry, runs: Iterable[ZeroRun], spans: list[Span]) -> Iterator[Fault]:
-    """`runs` may come in pieces and in any order. `spans` are all those of the file, in order."""
+    """Yields the holes among `runs`, given in any pieces. `spans` are the file's, in order."""
     joined = [run for run in _joined(runs) if run.stop - run.start >= SECTOR]
     off_page = Counter(run.first for run in joined if not _edges(run)[0].meets(PAGE))
     looks: Counter[Span] = Counter()
@@ -125,7 +124,7 @@ def _by_shape(file: Entry, run: ZeroRun, runs_off_page: int) -> Severity | None:
 
 
 def _by_what_it_covers(file: Entry, run: ZeroRun, spans: list[Span]) -> Severity | None:
-    """Zeros up to the end of the file or of a page, where whole matrices of weights should be."""
+    """Judges zeros up to the end of the file or of a page, over whole matrices of weights."""
     start, stop = _edges(run)
     if run.stop != file.size and not stop.meets(PAGE):
         return None
@@ -133,13 +132,11 @@ def _by_what_it_covers(file: Entry, run: ZeroRun, spans: list[Span]) -> Severity
     whole = (span.tensor for span in spans[first:last] if span.row and span.stop <= run.stop)
     if not (matrices := list(filter(roles.is_weight_matrix, whole))):
         return None
-    if any(map(roles.is_seldom_zero, matrices)) and (start.is_inside or start.meets(PAGE)):
+    signs = (start.is_inside, start.meets(PAGE), any(map(roles.is_seldom_zero, matrices)))
+    if sum(signs) >= 2:
         return "error"
-    if start.is_inside and start.meets(PAGE):
-        return "error"
-    return (
-        "warning" if start.is_inside and not all(map(roles.may_start_at_zero, matrices)) else None
-    )
+    is_suspect = start.is_inside and not all(map(roles.may_start_at_zero, matrices))
+    return "warning" if is_suspect else None
 
 
 def ends_in_zeros(file: Entry, runs: Iterable[ZeroRun]) -> Span | None:
@@ -147,7 +144,9 @@ def ends_in_zeros(file: Entry, runs: Iterable[ZeroRun]) -> Span | None:
     for run in _joined(runs)[-1:]:
         start, span = _edges(run)[0], run.first
         is_tail = run.stop == file.size and run.stop - run.start >= SECTOR
-        if is_tail and start.is_inside and span.row and roles.is_weight_matrix(span.tensor):
+        # A zarr chunk at the edge of its array is padded with zeros.
+        is_whole = span.row and span.length == span.tensor.elements * span.item
+        if is_tail and is_whole and start.is_inside and roles.is_weight_matrix(span.tensor):
             return span if _is_dense(start.values(file)) else None
     return None
 

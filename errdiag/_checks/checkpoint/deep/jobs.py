@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from errdiag._checks.checkpoint.faults import Damage
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 TASK_BYTES = 32 << 20
 
 
-class Job(Protocol):
+class ReadJob(Protocol):
     """Reads `length` bytes at `offset` of `file`. It raises `Damage`, or tells `reading`."""
 
     @property
@@ -50,8 +51,6 @@ class DigestJob(NamedTuple):
     from_writer: bool = False  # a manifest, in contrast, may have been made after the damage
 
     def run(self, reading: Reading) -> None:
-        import hashlib
-
         digest = hashlib.sha256()
         for block in reading.blocks(0, self.length):
             digest.update(block)
@@ -61,7 +60,8 @@ class DigestJob(NamedTuple):
             raise Damage("checksum-mismatch", text)
 
 
-def raw_jobs(file: Entry, span: Span) -> Iterator[RawJob]:
-    """A large tensor is cut up, so that every thread has work."""
-    for offset in range(span.offset, span.stop, TASK_BYTES):
-        yield RawJob(file, offset, min(TASK_BYTES, span.stop - offset), span)
+def raw_jobs(file: Entry, spans: Iterable[Span]) -> Iterator[RawJob]:
+    """Yields the jobs for `spans`. A large one is cut up, so that every thread has work."""
+    for span in spans:
+        for offset in range(span.offset, span.stop, TASK_BYTES):
+            yield RawJob(file, offset, min(TASK_BYTES, span.stop - offset), span)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,17 +10,15 @@ import numpy as np
 
 from errdiag._checks.checkpoint.deep.values import NonFiniteCount, count_non_finite
 from errdiag._checks.checkpoint.deep.zeros import PAGE, SECTOR, ZeroRun, zero_runs
-from errdiag._checks.checkpoint.faults import Damage
-from errdiag._checks.checkpoint.storage.entries import BLOCK, Reader
+from errdiag._checks.checkpoint.storage.entries import Reader
 from errdiag._checks.checkpoint.tensors import Span, Tensor
 
 _RUNS_PER_SPAN = 16  # that one task keeps of those that start on a page, and of the others
-_buffers = threading.local()
 
 
 @dataclass
-class Result:
-    """Plain facts. They are judged once all are in, as a tensor or a hole may span tasks."""
+class Readout:
+    """What jobs have seen. It is judged once all is in, as a tensor or a hole may span tasks."""
 
     errors: list[tuple[str, Exception]] = field(default_factory=list)
     tallies: dict[Tensor, NonFiniteCount] = field(default_factory=dict)
@@ -36,7 +33,7 @@ class Result:
         if self.tallies.setdefault(tensor, tally) is not tally:
             self.tallies[tensor].add(tally)
 
-    def merge(self, other: Result) -> None:
+    def merge(self, other: Readout) -> None:
         self.errors += other.errors
         self.digests |= other.digests
         self.scanned |= other.scanned
@@ -53,7 +50,7 @@ class Result:
 class Reading:
     """What a job reads through. `on_read` is told of every block, and raises to stop the job."""
 
-    def __init__(self, reader: Reader, result: Result, on_read: Callable[[int], None]) -> None:
+    def __init__(self, reader: Reader, result: Readout, on_read: Callable[[int], None]) -> None:
         self.result = result
         self.read = reader.read
         self.on_read = on_read
@@ -66,10 +63,6 @@ class Reading:
         for block in self._reader.blocks(offset, length):
             self.on_read(len(block))
             yield block
-
-    def report(self, damage: Damage) -> None:
-        """For a fault after which the job can go on."""
-        self.result.errors.append((self._path, damage))
 
     def scan_raw(self, span: Span, offset: int, length: int) -> None:
         if offset == span.offset:
@@ -88,8 +81,8 @@ class Reading:
         if tally := count_non_finite(block, span, position, self._path):
             self.result.count(span.tensor, tally)
 
-    def scan_stream(self, blocks: Iterable[memoryview], spans: Iterable[Span]) -> int:
-        """Check decoded bytes, in which `spans` may overlap. Returns how many there were."""
+    def scan_stream(self, blocks: Iterable[memoryview], spans: Iterable[Span]) -> None:
+        """Scans decoded bytes, in which `spans` may overlap."""
         waiting = sorted(spans, key=lambda span: -span.offset)
         active: list[Span] = []
         start = 0
@@ -103,7 +96,6 @@ class Reading:
                 self.scan_values(block[first - start :][:whole], span, first - span.offset)
             active = [span for span in active if span.stop > stop]
             start = stop
-        return start
 
     def close(self) -> None:
         if self._runs:
@@ -126,9 +118,3 @@ class Reading:
         kind = run.first.offset, (run.start + 8) % PAGE <= 16
         self._kept[kind] += 1
         return self._kept[kind] <= _RUNS_PER_SPAN or run.first is not run.last
-
-
-def _aligned_buffer() -> memoryview:
-    """The kernel copies, and NumPy compares, fastest from the start of a page."""
-    space = np.empty(BLOCK + PAGE, np.uint8)
-    return space[-space.ctypes.data % PAGE :][:BLOCK].data

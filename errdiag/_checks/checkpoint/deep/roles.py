@@ -45,10 +45,8 @@ def is_norm_scale(tensor: Tensor) -> bool:
 
 def is_never_zero(tensor: Tensor) -> bool:
     """Whether it is a matrix that no initialisation sets to zero, as nothing would flow past it."""
-    name = tensor.name
-    return bool(_NEVER_ZERO.search(name) and not _ADDED_BRANCH.search(name)) and not is_state(
-        tensor
-    )
+    is_named_so = _NEVER_ZERO.search(tensor.name) and not _ADDED_BRANCH.search(tensor.name)
+    return bool(is_named_so) and not is_state(tensor)
 
 
 def is_seldom_zero(tensor: Tensor) -> bool:

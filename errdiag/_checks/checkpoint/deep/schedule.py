@@ -9,8 +9,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from errdiag._checks.checkpoint.deep import roles
 from errdiag._checks.checkpoint.deep.holes import ends_in_zeros, judge_zeros
-from errdiag._checks.checkpoint.deep.jobs import TASK_BYTES, DigestJob, Job
-from errdiag._checks.checkpoint.deep.reading import Result
+from errdiag._checks.checkpoint.deep.jobs import TASK_BYTES, DigestJob, ReadJob
+from errdiag._checks.checkpoint.deep.reading import Readout
 from errdiag._checks.checkpoint.deep.tasks import Task, run_task
 from errdiag._checks.checkpoint.deep.unwritten import judge_zero_tail, judge_zero_weights
 from errdiag._checks.checkpoint.deep.values import judge_values
@@ -29,9 +29,9 @@ _RAY_TASK_BYTES = 8 * TASK_BYTES
 _POLL_SECONDS = 0.05
 
 
-def read_data(inspection: Inspection, jobs: list[Job]) -> dict[str, str]:
+def read_data(inspection: Inspection, jobs: list[ReadJob]) -> dict[str, str]:
     """Run `jobs`, add their faults to `inspection`, and return the SHA-256 sums they made."""
-    total = Result()
+    total = Readout()
     try:
         (_run_on_ray if inspection.config.ray else _run_in_threads)(inspection, jobs, total)
     finally:  # an interrupted check still reports what it has seen
@@ -41,7 +41,7 @@ def read_data(inspection: Inspection, jobs: list[Job]) -> dict[str, str]:
     return total.digests
 
 
-def _run_in_threads(inspection: Inspection, jobs: list[Job], total: Result) -> None:
+def _run_in_threads(inspection: Inspection, jobs: list[ReadJob], total: Readout) -> None:
     tasks = _tasks(jobs, TASK_BYTES)
     size = sum(job.length for job in jobs)
     done = [0] * (inspection.config.workers or _default_threads(inspection))
@@ -76,7 +76,7 @@ def _run_in_threads(inspection: Inspection, jobs: list[Job], total: Result) -> N
             stop.set()
 
 
-def _run_on_ray(inspection: Inspection, jobs: list[Job], total: Result) -> None:
+def _run_on_ray(inspection: Inspection, jobs: list[ReadJob], total: Readout) -> None:
     from errdiag._processes.ray_connection import run_tasks
 
     size, done = sum(job.length for job in jobs), 0
@@ -88,8 +88,8 @@ def _run_on_ray(inspection: Inspection, jobs: list[Job], total: Result) -> None:
         _show(inspection, done, size)
 
 
-def _tasks(jobs: list[Job], limit: int) -> Iterator[Task]:
-    task: list[Job] = []
+def _tasks(jobs: list[ReadJob], limit: int) -> Iterator[Task]:
+    task: list[ReadJob] = []
     cost = 0
     for job in jobs:
         if job.file.is_remote and not (task and task[-1].file is job.file):
@@ -103,22 +103,16 @@ def _tasks(jobs: list[Job], limit: int) -> Iterator[Task]:
         yield task
 
 
-def _judge(inspection: Inspection, jobs: list[Job], total: Result) -> None:
+def _judge(inspection: Inspection, jobs: list[ReadJob], total: Readout) -> None:
     for path, error in sorted(total.errors, key=lambda item: (item[0], str(item[1]))):
         inspection.record(path, error)
-    for tensor in sorted(total.tallies):
-        if fault := judge_values(tensor, total.tallies[tensor]):
-            inspection.faults.append(fault)
+    judged = (judge_values(tensor, total.tallies[tensor]) for tensor in sorted(total.tallies))
+    inspection.add(faults=filter(None, judged))
     if inspection.monitor.stop_signal:
         return  # the edges of unread ranges would pass for the edges of holes
     # Where a checksum from the writer holds, the zeros were written.
-    vouched = {
-        job.file.path
-        for job in jobs
-        if isinstance(job, DigestJob)
-        and job.from_writer
-        and total.digests.get(job.file.path) == job.expected
-    }
+    signed = (job for job in jobs if isinstance(job, DigestJob) and job.from_writer)
+    vouched = {job.file.path for job in signed if total.digests.get(job.file.path) == job.expected}
     files = {job.file.path: job.file for job in jobs}
     if total.unread:
         inspection.leave_unchecked("data inside pickles that is neither a tensor nor a plain array")
@@ -126,7 +120,7 @@ def _judge(inspection: Inspection, jobs: list[Job], total: Result) -> None:
 
 
 def _judge_zeros(
-    inspection: Inspection, files: dict[str, Entry], total: Result, vouched: set[str]
+    inspection: Inspection, files: dict[str, Entry], total: Readout, vouched: set[str]
 ) -> None:
     zeros: dict[str, set[Tensor]] = {}
     for path, tensor in total.scanned - total.written:

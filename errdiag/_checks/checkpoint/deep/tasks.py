@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from errdiag._checks.checkpoint.deep.jobs import Job
-from errdiag._checks.checkpoint.deep.reading import Reading, Result, _aligned_buffer, _buffers
+import numpy as np
+
+from errdiag._checks.checkpoint.deep.jobs import ReadJob
+from errdiag._checks.checkpoint.deep.reading import Reading, Readout
+from errdiag._checks.checkpoint.deep.zeros import PAGE
 from errdiag._checks.checkpoint.faults import Damage, OverLimit
-from errdiag._checks.checkpoint.storage.entries import REMOTE_BLOCK, Reader
+from errdiag._checks.checkpoint.storage.entries import BLOCK, REMOTE_BLOCK, Reader
 
-Task = Sequence[Job]
+Task = Sequence[ReadJob]
 _ZIP_HEADER = 512  # comes before the data of a record, and is not in the length of its job
+_buffers = threading.local()
 
 
-def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) -> Result:
-    result = Result()
+def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) -> Readout:
+    result = Readout()
     if not hasattr(_buffers, "block"):
-        _buffers.block = _aligned_buffer()
+        # The kernel copies, and NumPy compares, fastest from the start of a page.
+        space = np.empty(BLOCK + PAGE, np.uint8)
+        _buffers.block = space[-space.ctypes.data % PAGE :][:BLOCK].data
     for _, group in groupby(task, key=lambda job: job.file.location):
         jobs = list(group)
         try:
@@ -29,7 +36,7 @@ def run_task(task: Task, on_read: Callable[[int], None] = lambda count: None) ->
     return result
 
 
-def _run_jobs(jobs: list[Job], reader: Reader, reading: Reading) -> None:
+def _run_jobs(jobs: list[ReadJob], reader: Reader, reading: Reading) -> None:
     for batch in _neighbours(jobs):
         length = batch[-1].offset + batch[-1].length - batch[0].offset
         if 0 < length <= REMOTE_BLOCK:
@@ -38,18 +45,16 @@ def _run_jobs(jobs: list[Job], reader: Reader, reading: Reading) -> None:
             try:
                 job.run(reading)
             except Damage as damage:
-                reading.report(damage.with_traceback(None))
+                reading.result.errors.append((reader.file.path, damage.with_traceback(None)))
     reading.close()
 
 
-def _neighbours(jobs: list[Job]) -> Iterator[list[Job]]:
+def _neighbours(jobs: list[ReadJob]) -> Iterator[list[ReadJob]]:
     """Batches that one request can fetch, and large jobs on their own."""
-    batch: list[Job] = []
+    batch: list[ReadJob] = []
     for job in jobs:
-        if (
-            batch
-            and not batch[-1].offset <= job.offset <= batch[0].offset + REMOTE_BLOCK - job.length
-        ):
+        stop = job.offset + job.length
+        if batch and (job.offset < batch[-1].offset or stop > batch[0].offset + REMOTE_BLOCK):
             yield batch
             batch = []
         batch.append(job)

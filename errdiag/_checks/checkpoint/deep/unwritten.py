@@ -76,9 +76,8 @@ def _tail_severity(
     # A kind of tensor that has values in every earlier layer does not start at zero.
     with_values = Counter(_kind(tensor) for tensor in before)
     without = {_kind(tensor) for tensor in before if tensor in zeros}
-    kinds = Counter(
-        map(_kind, (*(matrices if suspects else ()), *filter(roles.is_norm_scale, tail)))
-    )
+    doubted = (*(matrices if suspects else ()), *filter(roles.is_norm_scale, tail))
+    kinds = Counter(map(_kind, doubted))
     if any(0 < with_values[k] > 2 - count and k not in without for k, count in kinds.items()):
         return "error"
     return "warning" if suspects and len(matrices) > 1 else None

@@ -81,7 +81,7 @@ def has_values_to_check(dtype: str) -> bool:
 def count_non_finite(
     block: memoryview, span: Span, position: int, path: str
 ) -> NonFiniteCount | None:
-    """`block` starts `position` bytes into `span`, at the start of an element."""
+    """Counts in `block`, which starts at an element, `position` bytes into `span`."""
     dtype = span.tensor.dtype
     if dtype in _ONLY_NAN:
         nan = np.count_nonzero(np.frombuffer(block, np.uint8) == _ONLY_NAN[dtype])
@@ -111,19 +111,14 @@ def count_non_finite(
 
 
 def judge_values(tensor: Tensor, tally: NonFiniteCount) -> Fault | None:
-    """None where such values are there by design."""
+    """The fault for values that are not finite, or None where they are there by design."""
     name, infinite = tensor.name, tally.positive + tally.negative
     severity = _severity(tensor, tally)
     if severity is None:
         return None
-    counts = (
-        f"{tally.nan:,} NaN" if tally.nan else "",
-        f"{infinite:,} infinite" if infinite else "",
-    )
-    text = (
-        f"has values that are not finite in {name}: {' and '.join(filter(None, counts))} "
-        f"of {counted(tensor.elements, f'{tensor.dtype} value')}"
-    )
+    counts = [f"{n:,} {kind}" for n, kind in ((tally.nan, "NaN"), (infinite, "infinite")) if n]
+    total = counted(tensor.elements, f"{tensor.dtype} value")
+    text = f"has values that are not finite in {name}: {' and '.join(counts)} of {total}"
     return Fault("non-finite", tally.path, text, name, severity, "tensor", _HINT)
 
 

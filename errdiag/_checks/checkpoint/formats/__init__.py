@@ -3,6 +3,7 @@
 from errdiag._checks.checkpoint.formats.interface import Format
 
 ORBAX_TREE = r"_METADATA|_sharding|manifest\.ocdbt|ocdbt\.process_\w+|array_metadatas"
+HUB_SUFFIX = r"(safetensors|bin|msgpack)"  # what from_pretrained loads
 
 #: Formats claim entries, and apply their resume rules, in this order. So one that is made of
 #: another's files comes before it. Single files are read last, by the first row that fits.
@@ -44,11 +45,7 @@ FORMATS = (
     ),
     Format("Megatron", "megatron", run_markers=r"latest_checkpointed_iteration\.txt"),
     Format("diffusers", "diffusers", r"model_index\.json"),
-    Format(
-        "transformers",
-        "transformers",
-        r"(adapter_)?config\.json|.+\.(safetensors|bin|msgpack)(\..+)?",
-    ),
+    Format("transformers", "transformers", rf"(adapter_)?config\.json|.+\.{HUB_SUFFIX}(\..+)?"),
     Format(
         "torch.save",
         "torch_save",

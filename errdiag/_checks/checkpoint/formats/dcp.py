@@ -31,14 +31,13 @@ class SliceJob(NamedTuple):
     piece: Slice
 
     def run(self, reading: Reading) -> None:
-        piece = self.piece
-        archive = _open_slice(reading.read, piece, self.file.path)
+        archive = _open_slice(reading.read, self.piece, self.file.path)
         for job in torch_zip.record_jobs(self.file, archive):
-            spans = [
-                span._replace(tensor=piece.tensor or _inside(piece.name, span.tensor))
-                for span in job.spans
-            ]
+            spans = [span._replace(tensor=self._whole(span.tensor)) for span in job.spans]
             job._replace(spans=spans).run(reading)
+
+    def _whole(self, inner: Tensor) -> Tensor:
+        return self.piece.tensor or inner._replace(name=child_name(self.piece.name, inner.name))
 
 
 def check(folder: Entry, inspection: Inspection) -> None:
@@ -83,7 +82,7 @@ def _rank_of(name: str) -> int:
 def _check_ranks(
     folder: Entry, inspection: Inspection, by_rank: list[Entry], data_files: list[Entry]
 ) -> bool:
-    """After `use_collectives=False`, each rank loads through metadata of its own."""
+    """Whether each rank has the metadata of its own that `use_collectives=False` writes."""
     present = {_rank_of(file.name) for file in by_rank}
     expected = {_rank_of(file.name) for file in data_files} | set(range(min(max(present), 1 << 16)))
     for rank in sorted(expected - present):
@@ -134,7 +133,7 @@ def _check_data_files(
 
 
 def _probe(file: Entry, pieces: list[Slice]) -> list[torch_zip.Archive]:
-    """A file from another save has its zips elsewhere, which its first or last slice shows."""
+    """Opens the first and last slices, which in a file from another save lie elsewhere."""
     needed = max(piece.offset + piece.length for piece in pieces)
     if file.size < needed:
         lost = next(piece for piece in pieces if piece.offset + piece.length > file.size)
@@ -159,10 +158,6 @@ def _open_slice(read: ReadRange, piece: Slice, part: str) -> torch_zip.Archive:
     elif piece.tensor and not found:
         raise Damage("shard-mismatch", f"has no tensor {where}", piece.name)
     return archive
-
-
-def _inside(value_name: str, tensor: Tensor) -> Tensor:
-    return tensor._replace(name=child_name(value_name, tensor.name))
 
 
 def _summary(pieces: list[Slice]) -> str:

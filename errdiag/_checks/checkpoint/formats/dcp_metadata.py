@@ -7,14 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from errdiag._checks.checkpoint.containers.pickles import (
-    Instance,
-    fields_of,
-    require_small,
-    unpickle,
-)
+from errdiag._checks.checkpoint.containers.pickles import Instance, fields_of, unpickle
 from errdiag._checks.checkpoint.containers.torch_tensors import dtype_of
-from errdiag._checks.checkpoint.faults import Damage, Fault
+from errdiag._checks.checkpoint.faults import PICKLE_LIMIT, Damage, Fault, require_within
 from errdiag._checks.checkpoint.formats.torch_save import is_misspelt, pickle_faults
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.tensors import Shape, Tensor, as_shape, is_count, show
@@ -44,7 +39,7 @@ class Metadata(NamedTuple):
 
 
 def read_metadata(file: Entry, part: str) -> Metadata:
-    require_small(file.size)
+    require_within(PICKLE_LIMIT, file.size, "has a pickle")
     pickle = unpickle(io.BytesIO(file.read(0, file.size)), file.size, _MOST_OPCODES)
     top = fields_of(pickle.value)
     items, stored = top.get("state_dict_metadata"), top.get("storage_data")
@@ -66,7 +61,7 @@ def read_metadata(file: Entry, part: str) -> Metadata:
 
 
 def _is_a(value: Any, class_name: str) -> bool:
-    """No checksum covers this pickle, and one changed bit makes it name another class or module."""
+    """Whether `value` is of that class. With no checksum, one changed bit can name another."""
     if not isinstance(value, Instance):
         return False
     module, _, name = value.kind.rpartition(".")
@@ -74,7 +69,7 @@ def _is_a(value: Any, class_name: str) -> bool:
 
 
 def _misspelt_names(file: Entry, paths: Any) -> Iterator[Fault]:
-    """The name of a nested item is stored twice: whole, and as the keys that lead to it."""
+    """Compares the two copies of a nested item's name: whole, and as the keys that lead to it."""
     for name, keys in paths.items() if isinstance(paths, dict) else ():
         if isinstance(keys, tuple) and all(isinstance(key, str | int) for key in keys):
             joined = ".".join(map(str, keys))
@@ -104,7 +99,7 @@ def _add_item(metadata: Metadata, places: dict[Any, Any], part: str, name: Any, 
 
 
 def _dtype(properties: Any) -> str | None:
-    """None if torch could not rebuild any of the properties."""
+    """The dtype, or None if torch could not rebuild one of the properties."""
     state = properties.state if _is_a(properties, "TensorProperties") else None
     if not isinstance(state, tuple):
         return dtype_of(fields_of(state).get("dtype"))
@@ -138,6 +133,5 @@ def _slice(place: Any, name: str, tensor: Tensor | None, box: Box) -> Slice:
     if not isinstance(file, str) or not is_count(offset) or not is_count(length):
         what = f"the chunk of {name} at {show(box[0])}" if tensor else name
         raise Damage("bad-metadata", f"does not say where {what} is stored", name)
-    return Slice(
-        file, offset, length, name, tensor, box[1], bool(fields.get("transform_descriptors"))
-    )
+    is_transformed = bool(fields.get("transform_descriptors"))
+    return Slice(file, offset, length, name, tensor, box[1], is_transformed)

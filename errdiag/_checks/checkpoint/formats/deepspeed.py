@@ -22,6 +22,7 @@ from errdiag._checks.checkpoint.tensors import Shape, Tensor, as_shape, is_count
 
 _STATES = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _CONTENT = {"optim": ("optimizer_state_dict", "optimizer state"), "model": ("module", "module")}
+_RESET = "The files may come from different saves, unless the optimizer was reset in this run."
 _MOST_NAMED = 10_000
 _STEP_LAYOUTS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 
@@ -173,7 +174,7 @@ def _check_steps(inspection: Inspection, steps: dict[Entry, float | None], what:
 def _check_age(
     folder: Entry, inspection: Inspection, model: _Model, steps: set[float | None]
 ) -> None:
-    """The tag's number says which side is out of place, unless the user chose a tag."""
+    """Reports a model file from another step than the partitions; an error if the tag agrees."""
     if len(steps) != 1 or (step := steps.pop()) is None or model.step is None:
         return
     text = f"is from step {model.step:,}, and the optimizer's partitions are from step {step:g}"
@@ -181,10 +182,7 @@ def _check_age(
     if step > model.step + 1 and folder.name == f"global_step{step:.0f}":
         inspection.fail("shard-mismatch", model.file.path, text)
     elif not model.step - (model.skipped or 0) <= step <= model.step + 1:
-        hint = (
-            "The files may come from different saves, unless the optimizer was reset in this run."
-        )
-        inspection.fail("shard-mismatch", model.file.path, text, severity="warning", hint=hint)
+        inspection.fail("shard-mismatch", model.file.path, text, severity="warning", hint=_RESET)
 
 
 def _check_lengths(
@@ -211,7 +209,7 @@ def _check_lengths(
 
 
 def _check_fragments(inspection: Inspection, model: _Model, partitions: list[_Partition]) -> None:
-    """One rank's file under another's name has the right size, and the wrong parameters."""
+    """Reports one rank's file under another's name: it has the right size, but other weights."""
     left = {name: math.prod(shape) for group in model.groups for name, shape in group.items()}
     for partition in partitions:
         for name in sorted(partition.fragments.keys() & left.keys()):
@@ -238,7 +236,7 @@ def _model(file: Entry, data: Any) -> _Model:
 
 
 def _weights(model: _Model, tensors: list[Tensor], part: str) -> Iterator[Tensor]:
-    """Under stage 3 the module has the shape [0] by design, and `param_shapes` the real ones."""
+    """Yields the module's tensors, with the real shapes that stage 3 keeps in `param_shapes`."""
     shapes = {name: shape for group in model.groups for name, shape in group.items()}
     for tensor in tensors:
         if tensor.name.startswith("module."):
@@ -250,14 +248,10 @@ def _partition(file: Entry, data: Any, deep: bool) -> _Partition:
     top = fields_of(fields_of(data).get("optimizer_state_dict"))
     counts = [count for count in _listed(top.get("partition_count")) if is_count(count)]
     is_stage_3 = "fp32_flat_groups" in top
-    flats = _listed(
-        top.get("fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups")
-    )
+    flats = _listed(top.get("fp32_flat_groups", top.get("single_partition_of_fp32_groups")))
     lengths = [view.tensor.elements for flat in flats if (view := as_view(flat, file.path))]
-    paddings = [
-        sum(filter(is_count, _listed(group)))
-        for group in _listed(top.get("param_alignment_paddings"))
-    ]
+    groups = map(_listed, _listed(top.get("param_alignment_paddings")))
+    paddings = [sum(filter(is_count, group)) for group in groups]
     optimizer = fields_of(top.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state"))
     holders = (*fields_of(optimizer.get("state")).values(), *_listed(optimizer.get("param_groups")))
     step = next((fields["step"] for fields in map(fields_of, holders) if "step" in fields), None)

@@ -20,8 +20,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
         elif "config.json" in part.children:
             check_has_weights(part, inspection, "config.json")
         elif inspection.unclaimed(part, r".+\.(safetensors|bin)"):
-            inspection.require(
-                part, "config.json", ", so this part cannot load", "missing-metadata"
-            )
+            why = ", so this part cannot load"
+            inspection.require(part, "config.json", why, "missing-metadata")
         for file in inspection.unclaimed(part, r"\w+_config\.json") if part else ():
             inspection.json(file)

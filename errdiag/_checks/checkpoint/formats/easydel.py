@@ -9,7 +9,7 @@ from typing import Any
 from errdiag._checks.checkpoint.containers.zarr_chunks import ArrayDigestJob
 from errdiag._checks.checkpoint.containers.zarr_store import StoredArray, check_arrays, plain_store
 from errdiag._checks.checkpoint.faults import Damage, OverLimit
-from errdiag._checks.checkpoint.formats.interface import Run, Step
+from errdiag._checks.checkpoint.formats.interface import Run
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.storage.json_files import read_object
@@ -51,23 +51,17 @@ def check(folder: Entry, inspection: Inspection) -> None:
 
 
 def resume(run: Run, inspection: Inspection) -> Run:
-    return run._replace(steps=_in_resume_order(run.steps))
-
-
-def _in_resume_order(steps: list[Step]) -> list[Step]:
     """Orders the steps that have a metadata.json by its timestamp, and passes over the others."""
+    steps = run.steps
     times = {step.entry: _saved_at(step.entry) for step in steps}
     counted = sorted((s for s in steps if times[s.entry]), key=lambda s: times[s.entry] or ())
     reason = "was never committed: it has no valid metadata.json"
     unfinished = [step._replace(passed_over=reason) for step in steps if not times[step.entry]]
     if not counted:  # the converter writes none either, but does not name its folders so
-        return unfinished if steps[0].entry.name.startswith("run-") else steps
+        return run._replace(steps=unfinished) if steps[0].entry.name.startswith("run-") else run
     newest = max(step.number for step in counted)
-    return [
-        *(step for step in unfinished if step.number > newest),
-        *reversed(counted),
-        *(step for step in unfinished if step.number <= newest),
-    ]
+    later = [step for step in unfinished if step.number > newest]
+    return run._replace(steps=[*later, *reversed(counted), *unfinished[len(later) :]])
 
 
 def _saved_at(folder: Entry) -> tuple[datetime, int] | None:

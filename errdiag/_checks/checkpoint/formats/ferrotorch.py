@@ -63,10 +63,8 @@ def check(folder: Entry, inspection: Inspection) -> None:
         _check_shard(inspection, shard, tensors, specs)
 
 
-def _mentions_ranks(metadata: Entry | None) -> bool:
-    return (
-        metadata is not None and metadata.kind == "file" and b'"num_ranks"' in metadata.read(0, 256)
-    )
+def _mentions_ranks(file: Entry | None) -> bool:
+    return file is not None and file.kind == "file" and b'"num_ranks"' in file.read(0, 256)
 
 
 def _rank_of(file: Entry) -> int:
@@ -103,7 +101,7 @@ def _spec(inspection: Inspection, file: Entry, name: str, fields: Any, ranks: in
 
 
 def _check_dtypes(inspection: Inspection, shards: dict[Entry, list[Tensor]]) -> str:
-    """The loader is asked for float32 or for float64, and rejects any other tensor."""
+    """Returns the usual dtype, float32 or float64, and reports others, which do not load."""
     counts = Counter(tensor.dtype for tensors in shards.values() for tensor in tensors)
     usual = max(("float32", "float64"), key=lambda dtype: counts[dtype])
     for shard, tensors in shards.items():

@@ -6,23 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from errdiag._checks.checkpoint import tensors
 from errdiag._checks.checkpoint.deep.jobs import raw_jobs
 from errdiag._checks.checkpoint.faults import ITEM_LIMIT, NESTING_LIMIT, Damage, OverLimit, too_deep
 from errdiag._checks.checkpoint.formats.interface import Contents, Foreign
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
 from errdiag._checks.checkpoint.storage.window import Window
-from errdiag._checks.checkpoint.tensors import (
-    BITS,
-    Shape,
-    Span,
-    Tensor,
-    as_shape,
-    child_name,
-    item_size,
-    row_of,
-    show,
-)
+from errdiag._checks.checkpoint.tensors import BITS, Shape, Span, Tensor, as_shape, child_name
 from errdiag._core.text import counted
 
 _ARRAY, _COMPLEX, _SCALAR, _ORBAX_TUPLE = 1, 2, 3, 4
@@ -55,7 +46,7 @@ class _Array(NamedTuple):
 
 
 def read(file: Entry) -> Contents:
-    """`data` lists the arrays that an old Orbax release left to files of their own."""
+    """Parses the tree. `data` lists the arrays that an old Orbax left to files of their own."""
     head = file.read(0, 8)
     if other := imposters.other_format(head):
         raise Foreign(f"is {other}, not msgpack")
@@ -72,15 +63,11 @@ def read(file: Entry) -> Contents:
             placeholders.append(leaf.removeprefix(_PLACEHOLDER))
         elif isinstance(leaf, _Array):
             tensor = Tensor(file.path, name, leaf.dtype, leaf.shape)
-            spans.append(Span(tensor, *leaf.data, row_of(leaf.shape)))
+            spans.append(Span(tensor, *leaf.data, tensors.row_of(leaf.shape)))
         elif isinstance(leaf, dict):
             spans += _chunked(file, name, leaf)
-    return Contents(
-        "Flax msgpack",
-        list(dict.fromkeys(span.tensor for span in spans)),
-        lambda: (job for span in spans for job in raw_jobs(file, span)),
-        data=placeholders,
-    )
+    found = list(dict.fromkeys(span.tensor for span in spans))
+    return Contents("Flax msgpack", found, raw_jobs(file, spans), data=placeholders)
 
 
 def _leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -97,12 +84,14 @@ def _chunked(file: Entry, name: str, leaf: dict[str, Any]) -> list[Span]:
     if shape is None or not chunks or not all(isinstance(chunk, _Array) for chunk in chunks):
         raise Damage("corrupt", f"has no valid shape and pieces for {name}", name)
     if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
-        raise Damage("corrupt", f"has pieces of {name} that do not make {show(shape)}", name)
+        raise Damage(
+            "corrupt", f"has pieces of {name} that do not make {tensors.show(shape)}", name
+        )
     return [Span(Tensor(file.path, name, chunk.dtype, shape), *chunk.data) for chunk in chunks]
 
 
 def _numbered(items: Any) -> list[Any] | None:
-    """Flax stores a tuple as a map with the keys "0", "1" and so on."""
+    """The items of a tuple, which Flax stores as a map with the keys "0", "1" and so on."""
     return [items.get(str(n)) for n in range(len(items))] if isinstance(items, dict) else None
 
 
@@ -156,9 +145,8 @@ class _Parser:
     def _key(self, name: str, depth: int) -> str:
         key = self.value(name, depth + 1)
         if not isinstance(key, str):
-            raise self._corrupt(
-                "zeros in place of a key" if key == 0 else "a key that is no string"
-            )
+            what = "zeros in place of a key" if key == 0 else "a key that is no string"
+            raise self._corrupt(what)
         return key
 
     def _extension(self, name: str, length: int, depth: int) -> Any:
@@ -178,9 +166,9 @@ class _Parser:
             raise self._corrupt(f"a malformed array for {name}")
         if dtype not in BITS and not dtype.startswith(("datetime64", "timedelta64", "float128")):
             raise Damage("corrupt", f"gives {name} the unknown dtype {dtype!r}", name)
-        if dtype in BITS and math.prod(shape) * item_size(dtype) != data.length:
+        if dtype in BITS and math.prod(shape) * tensors.item_size(dtype) != data.length:
             text = f"gives {name} {data.length:,} bytes, which is not the size of {dtype}"
-            raise Damage("corrupt", f"{text} {show(shape)}", name)
+            raise Damage("corrupt", f"{text} {tensors.show(shape)}", name)
         self._last_array = name
         return _Array(dtype, shape, data)
 

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from errdiag._checks.checkpoint.deep.jobs import Job
+from errdiag._checks.checkpoint.deep.jobs import ReadJob
 from errdiag._checks.checkpoint.faults import Fault
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -54,7 +54,7 @@ class FormatModule(Protocol):
 class Contents(NamedTuple):
     format: str
     tensors: list[Tensor]
-    jobs: Callable[[], Iterable[Job]]  # a generator, which is run only for --deep
+    jobs: Iterable[ReadJob]  # a generator, which is run only for --deep
     has_checksums: bool = False
     faults: Sequence[Fault] = ()
     data: Any = None  # what else the file says, for the folder formats that know it

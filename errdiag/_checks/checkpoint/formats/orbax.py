@@ -34,10 +34,8 @@ def check(folder: Entry, inspection: Inspection) -> None:
     inspection.recognise("Orbax")
     if "orbax.checkpoint" in folder.children:
         inspection.require(folder, _RECORD, "; the v1 loader needs it", "missing-metadata")
-    if is_tree or "orbax.checkpoint" in folder.children:
-        with inspection.harmless("the loader can do without what it says"):
-            record = inspection.json(folder.find(_RECORD))
-    else:
+    is_optional = is_tree or "orbax.checkpoint" in folder.children
+    with inspection.harmless("the loader can do without what it says", when=is_optional):
         record = inspection.json(folder.find(_RECORD))
     if record is not None and not _is_committed(folder, inspection, record):
         inspection.claim(folder.children.values())
@@ -107,7 +105,7 @@ def _check_items(folder: Entry, inspection: Inspection, handlers: Json) -> None:
 
 
 def _check_unlisted_items(folder: Entry, inspection: Inspection) -> None:
-    """Older releases do not name their items. The walk finds the trees among them."""
+    """Checks the items of older releases, which do not list them."""
     items = [entry for entry in inspection.unclaimed(folder) if entry.is_folder]
     if any(".zarray" in item.children or "zarr.json" in item.children for item in items):
         _check_tree(folder, inspection)
@@ -138,9 +136,7 @@ def _check_item(item: Entry, inspection: Inspection, handler: str) -> None:
 
 def _check_tree(folder: Entry, inspection: Inspection) -> None:
     inspection.lack_checksums("Orbax")
-    old = next(
-        (file for file in inspection.unclaimed(folder, "checkpoint") if not file.is_folder), None
-    )
+    old = next((e for e in inspection.unclaimed(folder, "checkpoint") if not e.is_folder), None)
     if old is None:
         inspection.require(folder, "_METADATA", "; it lists the leaves", "missing-metadata")
     metadata = inspection.json(folder.find("_METADATA"), _read_leaves) or {}
@@ -184,7 +180,7 @@ def _read_leaves(file: Entry) -> Json:
 def _array_names(
     folder: Entry, inspection: Inspection, leaves: dict[str, Any], old: Entry | None
 ) -> list[str] | None:
-    """None if nothing says which arrays there should be. Also checks the leaves that are not."""
+    """The arrays that should be stored, or None if nothing says. Checks the other leaves too."""
     stored = {n: v.get("value_type") for n, v in leaves.items() if not v.get("skip_deserialize")}
     if strings := [name for name, kind in stored.items() if kind == "string"]:
         file = inspection.require(folder, "_strings.json", f"; it holds the string {strings[0]}")
@@ -194,13 +190,11 @@ def _array_names(
     arrays = [name for name, kind in stored.items() if kind in _ARRAY_TYPES]
     if len(arrays) + len(strings) < len(stored):
         inspection.leave_unchecked("leaves that a custom Orbax type handler wrote")
-    inline = [
-        n for n, v in leaves.items() if n not in stored and v.get("value_type") in _ARRAY_TYPES
-    ]
+    inline = [n for n in leaves if n not in stored and leaves[n].get("value_type") in _ARRAY_TYPES]
     if old is None and inline:
         inspection.require(folder, "checkpoint", f"; it holds the value of {inline[0]}")
     if old and (contents := inspection.parse(old, flax.read)):
-        inspection.add((t._replace(part=folder.path) for t in contents.tensors), contents.jobs())
+        inspection.add((t._replace(part=folder.path) for t in contents.tensors), contents.jobs)
         if not leaves:
             strings = list(inspection.json(folder.find("_strings.json")) or ())
             return [name for name in contents.data if name not in strings]

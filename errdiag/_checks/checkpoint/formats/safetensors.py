@@ -34,14 +34,9 @@ _DTYPES = {
 
 
 def read(file: Entry) -> Contents:
-    """`data` is the header's `__metadata__`."""
+    """Parses the header. `data` is the header's `__metadata__`."""
     spans, metadata = read_header(file)
-    return Contents(
-        "safetensors",
-        [span.tensor for span in spans],
-        lambda: (job for span in spans for job in raw_jobs(file, span)),
-        data=metadata,
-    )
+    return Contents("safetensors", [s.tensor for s in spans], raw_jobs(file, spans), data=metadata)
 
 
 def read_header(file: Entry) -> tuple[list[Span], dict[str, str]]:

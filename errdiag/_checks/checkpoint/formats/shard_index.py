@@ -8,6 +8,7 @@ from itertools import islice
 
 from errdiag._checks.checkpoint.contents import read_files
 from errdiag._checks.checkpoint.faults import Damage
+from errdiag._checks.checkpoint.formats import HUB_SUFFIX
 from errdiag._checks.checkpoint.formats.interface import Foreign
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage.entries import BLOCK, Entry
@@ -16,7 +17,7 @@ from errdiag._checks.checkpoint.tensors import BITS, Tensor, is_count
 from errdiag._core.failure import Json
 from errdiag._core.text import counted
 
-INDEX = r"(.+?)\.(safetensors|bin|msgpack)(\.\w+)?\.index(\.\w+)?\.json"
+INDEX = rf"(.+?)\.{HUB_SUFFIX}(\.\w+)?\.index(\.\w+)?\.json"
 _SHARD = re.compile(r"(.+)-(\d{1,9})-of-(\d{1,9})(\..+)")
 _NEEDS_INDEX = r"((diffusion_)?(pytorch_|flax_)?|adapter_)model(\.\w+)?"
 _MOST_NAMED = 10_000
@@ -97,7 +98,7 @@ def _read_index(file: Entry) -> Json:
 
 
 def _is_spare(folder: Entry, index: Entry) -> bool:
-    """A download of `*.json` brings the index of every variant, and the shards of only one."""
+    """Whether `index` is of a variant that was not downloaded: `*.json` brings them all."""
     is_usual = re.fullmatch(r"\w+\.safetensors\.index\.json", index.name) is not None
     return not is_usual and any(name.endswith(".safetensors") for name in folder.children)
 
@@ -105,7 +106,7 @@ def _is_spare(folder: Entry, index: Entry) -> bool:
 def _is_shadowed(
     inspection: Inspection, index: Entry, single: Entry, shards: list[Entry], *, is_whole: bool
 ) -> bool:
-    """The loader takes the single file. Returns whether that leaves the shards of no account."""
+    """Reports that the loader takes `single`. Returns whether the shards are of no account."""
     if is_whole and not (inspection.config.deep and _are_equal(single, shards)):
         text = f"is loaded in place of the {counted(len(shards), 'shard')} that {index.name} lists"
         text += ", and differs from them" if inspection.config.deep else " (--deep compares them)"
@@ -139,7 +140,7 @@ def _check_map(
     weight_map: dict[str, str],
     held: dict[str, list[Tensor]],
 ) -> None:
-    """The loader uses the map only as a list of files, so a wrong entry alone does no harm."""
+    """Reports tensors that no shard has. One in another shard than the map says still loads."""
     places = {(tensor.name, file) for file, tensors in held.items() for tensor in tensors}
     names = {name for name, _ in places}
     for name, file in weight_map.items():

@@ -6,16 +6,11 @@ import re
 from collections.abc import Iterator
 from itertools import product
 
-from errdiag._checks.checkpoint.containers import torch_zip
+from errdiag._checks.checkpoint.containers import torch_tensors, torch_zip
 from errdiag._checks.checkpoint.containers.pickled_arrays import array_jobs
 from errdiag._checks.checkpoint.containers.pickles import Unpickled, unpickle
-from errdiag._checks.checkpoint.containers.torch_tensors import (
-    View,
-    find_views,
-    spans_by_storage,
-    storage_of,
-)
-from errdiag._checks.checkpoint.deep.jobs import Job, raw_jobs
+from errdiag._checks.checkpoint.containers.torch_tensors import View, storage_of
+from errdiag._checks.checkpoint.deep.jobs import ReadJob, raw_jobs
 from errdiag._checks.checkpoint.faults import Damage, Fault, cut_short
 from errdiag._checks.checkpoint.formats.interface import Contents, Foreign
 from errdiag._checks.checkpoint.storage import imposters
@@ -47,7 +42,7 @@ _WELL_KNOWN = (
 
 
 def read(file: Entry) -> Contents:
-    """`data` is the unpickled object."""
+    """Parses either kind. `data` is the unpickled object."""
     head = file.read(0, 32)
     if head.startswith(torch_zip.MAGIC):
         return _read_zip(file)
@@ -84,7 +79,7 @@ def _read_zip(file: Entry) -> Contents:
     return Contents(
         "torch.save" if has_checksums else "torch.save without CRC-32",
         [view.tensor for view in archive.views],
-        lambda: torch_zip.record_jobs(file, archive),
+        torch_zip.record_jobs(file, archive),
         has_checksums,
         list(_faults(file, archive.pickle, archive.views)),
         data=archive.pickle.value,
@@ -100,7 +95,7 @@ def _read_legacy(file: Entry) -> Contents:
         raise Damage("corrupt", "does not start as a legacy torch.save file must")
     if not has_keys or set(keys.value) != set(storages):
         raise Damage("corrupt", "lists other storages than its pickle uses")
-    views = find_views(pickle.value, file.path)
+    views = torch_tensors.find_views(pickle.value, file.path)
     starts, position = {}, window.tell()
     for key in keys.value:
         starts[key] = position + 8  # after its count of elements
@@ -117,15 +112,15 @@ def _read_legacy(file: Entry) -> Contents:
         text = f"has {counted(file.size - position, 'byte')} after its end, which torch ignores"
         faults.append(Fault("leftover", file.path, text))
 
-    def jobs() -> Iterator[Job]:
-        spans = spans_by_storage(views)
+    def jobs() -> Iterator[ReadJob]:
+        spans = torch_tensors.spans_by_storage(views)
         for key, start in starts.items():
-            for span in spans.get(key, ()):
-                yield from raw_jobs(file, span._replace(offset=start + span.offset))
+            placed = (span._replace(offset=start + span.offset) for span in spans.get(key, ()))
+            yield from raw_jobs(file, placed)
         yield from array_jobs(file, pickle, 0)
 
     tensors = [view.tensor for view in views]
-    return Contents("legacy torch.save", tensors, jobs, False, faults, pickle.value)
+    return Contents("legacy torch.save", tensors, jobs(), False, faults, pickle.value)
 
 
 def _is_one_pickle(file: Entry) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 
 from errdiag._checks.checkpoint.contents import check_gathered, read_files
-from errdiag._checks.checkpoint.formats import LOADABLE, shard_index
+from errdiag._checks.checkpoint.formats import HUB_SUFFIX, LOADABLE, shard_index
 from errdiag._checks.checkpoint.inspection import Inspection
 from errdiag._checks.checkpoint.storage import imposters
 from errdiag._checks.checkpoint.storage.entries import Entry
@@ -17,7 +16,7 @@ from errdiag._core.failure import Json, Severity
 WEIGHTS = (
     r"((diffusion_)?(pytorch_|flax_)?|adapter_)model"
     r"([-.](?!.*(step|epoch|iter|ckpt|checkpoint)[-_=]?\d).+)?"  # a variant or a shard, not a step
-    r"\.(safetensors|bin|msgpack)"
+    rf"\.{HUB_SUFFIX}"
 )
 _ANY_WEIGHTS = rf".+({LOADABLE}|\.distcp|\.index\.json)"
 _TRAINING_STATE = r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+"
@@ -36,8 +35,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
     for extension in _FRAMEWORKS:
         # from_pretrained takes safetensors where there are any, and never opens the others.
         is_spare = found_any and extension == "bin"
-        why = "the loader prefers the safetensors beside it"
-        with inspection.harmless(why) if is_spare else contextlib.nullcontext():
+        with inspection.harmless("the loader prefers the safetensors beside it", when=is_spare):
             models = _read_weights(folder, inspection, extension)
             for name, tensors in models.items():
                 # The first model stands for the folder, so it is the same part in any packaging.
@@ -53,7 +51,7 @@ def check(folder: Entry, inspection: Inspection) -> None:
 def check_has_weights(
     folder: Entry, inspection: Inspection, config: str, severity: Severity = "error"
 ) -> None:
-    """For a folder whose `config` describes a model."""
+    """Reports a folder whose `config` describes a model, and that has no weights."""
     inspection.claim([folder.children[config]])
     if not any(map(may_hold_weights, folder.children.values())):
         expected = "adapter_model" if config.startswith("adapter") else "model"
@@ -70,7 +68,7 @@ def may_hold_weights(entry: Entry) -> bool:
 
 
 def _probe_tokenizer(file: Entry) -> None:
-    """Only its ends are read, as a vocabulary takes longer to parse than all the headers."""
+    """Checks only its ends, as a vocabulary takes longer to parse than all the headers."""
     imposters.reject_stand_in(file)
     if file.name.endswith(".json") and file.read(max(file.size - 16, 0), 16).rstrip()[-1:] != b"}":
         read_json(file)

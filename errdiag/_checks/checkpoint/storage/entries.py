@@ -46,7 +46,7 @@ class Entry:
 
     @property
     def real_location(self) -> str:
-        """With links resolved."""
+        """`location`, with links resolved."""
         return self.location if self.is_remote else os.path.realpath(self.location)
 
     @property
@@ -70,7 +70,7 @@ class Entry:
         return relative if self.path == "." else f"{self.path.rstrip('/')}/{relative}"
 
     def find(self, relative: str) -> Entry | None:
-        """Looks only in listings, so that no path inside a checkpoint can lead out of it."""
+        """The entry at a path, by listings alone, so that no path can lead out of a checkpoint."""
         entry = self
         for name in relative.split("/"):
             if name not in ("", "."):
@@ -124,7 +124,7 @@ class Reader:
         return self._fetched[start : start + length]
 
     def prefetch(self, offset: int, length: int) -> None:
-        """One request then serves the many small reads within that range."""
+        """Fetches a range in one request, which then serves the small reads within it."""
         if self.file.is_remote:
             self._fetched_at, self._fetched = offset, self.file.read(offset, length)
 
@@ -270,7 +270,7 @@ def _filesystem_of(protocol: str, process: int) -> Any:
 
 
 def _retrying(request: Callable[[], Result]) -> Result:
-    """A failure that took long has had the retries of the store's own client."""
+    """Tries `request` again, unless it took so long that the store's client has retried."""
     deadline = time.monotonic() + _RETRY_SECONDS
     sleeps = list(_RETRY_SLEEPS)
     while True:

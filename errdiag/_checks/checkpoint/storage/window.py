@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Callable
 
-from errdiag._checks.checkpoint.faults import HEADER_LIMIT, OverLimit
+from errdiag._checks.checkpoint.faults import HEADER_LIMIT, require_within
 
 ReadRange = Callable[[int, int], bytes]
 
@@ -29,8 +29,7 @@ class Window:
         if at < 0 or count < 0 or at + count > len(self._held):
             left = max(self.size - self._position, 0)
             count = left if count < 0 else min(count, left)
-            if count > HEADER_LIMIT:
-                raise OverLimit("has a header", HEADER_LIMIT, "byte")
+            require_within(HEADER_LIMIT, count, "has a header")
             in_order = 0 <= at <= len(self._held)
             self._ahead = min(self._ahead * 2, _MOST_AHEAD) if in_order else self._least_ahead
             length = min(max(count, self._ahead), left)
