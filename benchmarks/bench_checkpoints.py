@@ -98,7 +98,7 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
     imports = "import typer, rich.table, yaml"
     yield Row(
         _check("the same, headers only", "model", 4 * tensors),
-        [(_python(f"`{imports}`", imports), 1.5)],
+        [(_python(f"`{imports}`", imports), 2.3)],
         repeats=15,
     )
     shutil.rmtree(scratch / "model")
