@@ -13,6 +13,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 from errdiag._values.classes import has_base, is_user_class, lineage_of
+from errdiag._values.members import per_class
 from errdiag._values.tables import column_values, has_columns
 
 if TYPE_CHECKING:
@@ -42,8 +43,7 @@ _LIBRARIES: dict[tuple[str, str], Library] = {
 
 def library_of(value: object) -> Library | None:
     """Which library's array `value` is, if it is one. "other" is any that NumPy can convert."""
-    cls: type = type(value)
-    library = _library_of_class(cls)
+    library = _library_of_class(type(value))
     if library == "other" and (not hasattr(value, "shape") or has_columns(value)):
         return None
     return library
@@ -51,8 +51,7 @@ def library_of(value: object) -> Library | None:
 
 def kind_of(value: object) -> Kind | None:
     """The library of an array that a step computes with, if its values are there to be read."""
-    cls: type = type(value)
-    library = _library_of_class(cls)
+    library = _library_of_class(type(value))
     if library == "torch":
         return None if _is_hollow(value) else library
     return library if library == "numpy" or library == "jax" else None
@@ -60,17 +59,15 @@ def kind_of(value: object) -> Kind | None:
 
 def is_lazy(value: object) -> bool:
     """Whether `value` is a weight of a lazy torch module, which its first call will make."""
-    cls: type = type(value)
-    return _library_of_class(cls) == "torch-lazy"
+    return _library_of_class(type(value)) == "torch-lazy"
 
 
 def is_reference(value: object) -> bool:
     """Whether `value` is one of JAX's mutable arrays, which has to be read with `[...]`."""
-    cls: type = type(value)
-    return _library_of_class(cls) == "jax-reference"
+    return _library_of_class(type(value)) == "jax-reference"
 
 
-@functools.lru_cache(maxsize=1000)
+@per_class
 def _library_of_class(cls: type) -> Library | None:
     lineage = lineage_of(cls)
     for base, library in _LIBRARIES.items():

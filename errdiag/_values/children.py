@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import array
-import contextlib
 import dataclasses
 import datetime
 import enum
-import functools
 import io
 import numbers
 import re
@@ -17,11 +15,12 @@ import uuid
 from collections import deque
 from collections.abc import Mapping
 from pathlib import PurePath
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from errdiag._values.arrays import library_of
-from errdiag._values.classes import has_base, is_user_class, package_of
+from errdiag._values.classes import has_base, is_user_class, lineage_of, package_of
+from errdiag._values.members import attributes_of, per_class
 from errdiag._values.tables import columns_of
 
 PLAIN = frozenset({int, bool, str, bytes, type(None)})
@@ -83,33 +82,16 @@ def children_of(value: Any) -> Container | Unopened | None:
         return list(value)
     if (columns := columns_of(value)) is not None:
         return columns
-    if library_of(value) or _is_leaf(value):
+    if library_of(value) or _traits(cls).is_leaf:
         return None
     if has_base(value, "torch_geometric") and hasattr(value, "to_dict"):
         return dict(value.to_dict())
-    return _attributes_of(value)
+    return _opened(value)
 
 
-def stored_attributes(value: object) -> dict[str, Any]:
-    """Its `__dict__` and slots, read without running a property or `__getattr__`."""
-    cls: type = type(value)
-    stored = {}
-    with contextlib.suppress(AttributeError):
-        stored.update(object.__getattribute__(value, "__dict__"))
-    for name, slot in _traits(cls).slots:
-        with contextlib.suppress(AttributeError):
-            stored[name] = slot.__get__(value)
-    return stored
-
-
-def _is_leaf(value: object) -> bool:
-    cls: type = type(value)
-    return _traits(cls).is_leaf
-
-
-def _attributes_of(value: object) -> Attributes | Unopened:
-    cls: type = type(value)
-    traits, stored = _traits(cls), stored_attributes(value)
+def _opened(value: object) -> Attributes | Unopened:
+    cls = type(value)
+    traits, stored = _traits(cls), attributes_of(value)
     if traits.fields is not None:
         declared = {name: getattr(value, name, None) for name in traits.fields}
         is_record = stored.keys() <= declared.keys()
@@ -135,34 +117,27 @@ def _without_internals(stored: dict[str, Any]) -> dict[str, Any]:
     such as a file's header, may be NaN by design."""
     kept = {}
     for name, value in stored.items():
+        cls = type(value)
         is_data = isinstance(value, Mapping | list | tuple) or library_of(value)
         if is_data or not name.startswith("_"):
             kept[name] = value
-        elif not _is_leaf(value):
-            kept[name] = Unopened(type(value).__name__, "is private to a library")
+        elif not _traits(cls).is_leaf:
+            kept[name] = Unopened(cls.__name__, "is private to a library")
     return kept
 
 
 class _Traits(NamedTuple):
     fields: tuple[str, ...] | None  # of a dataclass or an attrs class
-    slots: tuple[tuple[str, MemberDescriptorType], ...]
     is_users: bool
     is_leaf: bool
     native_base: str | None  # a base whose state Python cannot list
 
 
-@functools.lru_cache(maxsize=1000)
+@per_class
 def _traits(cls: type) -> _Traits:
     fields = getattr(cls, "__attrs_attrs__", None)
     if dataclasses.is_dataclass(cls):
         fields = dataclasses.fields(cls)
-    slots = tuple(
-        (name, member)
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    )
     native = (
         base.__name__
         for base in cls.__mro__
@@ -170,7 +145,5 @@ def _traits(cls: type) -> _Traits:
         and package_of(base) not in sys.stdlib_module_names
     )
     names = None if fields is None else tuple(field.name for field in fields)
-    is_leaf = issubclass(cls, _WITHOUT_CHILDREN) or any(
-        (package_of(base), base.__name__) in _LIBRARY_LEAVES for base in cls.__mro__
-    )
-    return _Traits(names, slots, is_user_class(cls), is_leaf, next(native, None))
+    is_leaf = issubclass(cls, _WITHOUT_CHILDREN) or not lineage_of(cls).isdisjoint(_LIBRARY_LEAVES)
+    return _Traits(names, is_user_class(cls), is_leaf, next(native, None))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 
 from errdiag._diagnose.stacks import is_user_file
+from errdiag._values.members import namespace_of, per_class
 
 
 def has_base(value: object, package: str, name: str | None = None) -> bool:
     """`isinstance` for a class of a library that need not be installed."""
-    cls: type = type(value)
-    return (package, name) in lineage_of(cls)
+    return (package, name) in lineage_of(type(value))
 
 
 def package_of(cls: type) -> str:
@@ -22,7 +21,7 @@ def is_user_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
     if module is None:
         return package_of(cls) not in sys.stdlib_module_names
-    file = vars(module).get("__file__")
+    file = namespace_of(module).get("__file__")
     return isinstance(file, str) and is_user_file(file)
 
 
@@ -31,7 +30,7 @@ def has_dataset_methods(cls: type) -> bool:
     return "__iter__" in defined or {"__len__", "__getitem__"} <= defined
 
 
-@functools.lru_cache(maxsize=1000)
+@per_class
 def lineage_of(cls: type) -> frozenset[tuple[str, str | None]]:
     """The package of each base, with the base's name and without."""
     return frozenset(

@@ -1,13 +1,8 @@
-"""Walks whatever holds a model: pytrees, torch modules, optimizers, NNX graphs, any trainer.
-
-`is_holder`, `items_of` and `attributes_of` alone say what a value's children are. They run none of
-the value's own code, since a library's objects may import, warn or fetch when they are asked.
-"""
+"""Walks whatever holds a model: pytrees, torch modules, optimizers, NNX graphs, any trainer."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import io
 import logging
 import math
@@ -16,18 +11,27 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from itertools import chain, islice
-from types import MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from errdiag._diagnose.stacks import is_user_file
 from errdiag._values.arrays import is_inexact, is_lazy, is_reference, kind_of
+from errdiag._values.classes import is_user_class, package_of
+from errdiag._values.members import (
+    COLLECTIONS,
+    attributes_of,
+    collection_base,
+    items_of,
+    members_of,
+    per_class,
+    slots_of,
+)
+from errdiag._values.paths import child_name, item_name
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
 _OFTEN_EMPTY = frozenset({dict, OrderedDict})  # a torch module has a dozen tables of hooks
 
-_COLLECTIONS = (dict, list, tuple, deque)
 _DEEPEST_RECURSION = 50
 _LONGEST_WALKED = 256  # plain records
 _MOST_SCALARS = 1024  # of a table; each may be a round trip to the device
@@ -58,63 +62,15 @@ def is_holder(value: Any) -> bool:
 
 
 def shape_of(value: Any) -> Shape | None:
-    cls: type = type(value)
-    return _shape_of_class(cls)
-
-
-def items_of(holder: Any) -> list[tuple[Any, Any]]:
-    cls: type = type(holder)
-    base = collection_base(cls)
-    if base is None:
-        return []
-    return list(base.items(holder) if issubclass(cls, dict) else enumerate(base.__iter__(holder)))
-
-
-def attributes_of(holder: Any) -> dict[str, Any]:
-    cls: type = type(holder)
-    if cls in _COLLECTIONS:
-        return {}
-    attributes = dict(namespace_of(holder))
-    for name, slot in slots_of(cls).items():
-        try:
-            attributes[name] = slot.__get__(holder)
-        except AttributeError:
-            continue
-    return attributes
-
-
-def namespace_of(holder: Any) -> dict[str, Any]:
-    try:
-        namespace = object.__getattribute__(holder, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return namespace if isinstance(namespace, dict) else {}
-
-
-@functools.cache
-def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
-    return {
-        name: member
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    }
-
-
-@functools.cache
-def collection_base(cls: type) -> Any:
-    """The built-in class to read and write through, as a subclass may forbid or reinterpret it."""
-    return next((base for base in (OrderedDict, *_COLLECTIONS) if issubclass(cls, base)), None)
+    return _shape_of_class(type(value))
 
 
 def is_table(value: Any) -> bool:
     """A long run of plain records, such as past losses or a vocabulary. It is read in bulk."""
-    cls: type = type(value)
-    base = collection_base(cls)
+    base = collection_base(type(value))
     if base is None or base.__len__(value) <= _LONGEST_WALKED:
         return False
-    return all(map(_is_record, _samples(_members(value))))
+    return all(map(_is_record, _samples(members_of(value))))
 
 
 class Walk:
@@ -197,13 +153,13 @@ class Walk:
 
     def _read_table(self, table: Any, path: str) -> None:
         """All its numbers make one leaf."""
-        members = _members(table)
-        while any(isinstance(one, _COLLECTIONS) and _has_float(one) for one in _samples(members)):
-            members = list(chain.from_iterable(map(_members, members)))
+        members = members_of(table)
+        while any(isinstance(one, COLLECTIONS) and _has_float(one) for one in _samples(members)):
+            members = list(chain.from_iterable(map(members_of, members)))
         classes = set(map(type, members))
         floats = {cls for cls in classes if issubclass(cls, float | np.floating)}
         numbers = [one for one in members if type(one) in floats] if floats else []
-        if others := {cls for cls in classes - floats - ATOMS if not issubclass(cls, _COLLECTIONS)}:
+        if others := {cls for cls in classes - floats - ATOMS if not issubclass(cls, COLLECTIONS)}:
             arrays = (one for one in reversed(members) if type(one) in others and is_inexact(one))
             newest = list(islice(arrays, _MOST_SCALARS))
             numbers += [one.item().real for one in newest if not one.shape]
@@ -216,20 +172,17 @@ class Walk:
                 self._mark(id(table))
 
     def _children(self, holder: Any, path: str) -> Iterator[tuple[str, Any]]:
-        dot = f"{path}." if path else ""
         fields = getattr(type(holder), "_fields", None) if isinstance(holder, tuple) else None
         for position, (key, child) in enumerate(items_of(holder)):
             name = fields[key] if fields else key
-            if isinstance(name, str):
-                yield f"{dot}{name}", child
-            elif isinstance(name, int):
-                yield f"{path}[{name}]", child
+            if isinstance(name, str | int):  # an enum's member goes by its text
+                yield child_name(path, f"{name}" if isinstance(name, str) else name), child
             else:  # an optimizer keeps its state by parameter
-                yield f"{path}[{self._paths.get(id(name), position)}]", child
+                yield item_name(path, self._paths.get(id(name), position)), child
         for name, child in attributes_of(holder).items():
             if child is not None and (type(child) not in _OFTEN_EMPTY or child):
                 unspoken = name in _UNSPOKEN or (name == "data" and hasattr(type(holder), "keys"))
-                yield path if unspoken else f"{dot}{name}", child
+                yield path if unspoken else child_name(path, str(name)), child
 
 
 def leaves_of(value: Any, path: str = "", *, in_bulk: bool = True) -> list[Leaf]:
@@ -238,21 +191,9 @@ def leaves_of(value: Any, path: str = "", *, in_bulk: bool = True) -> list[Leaf]
     return walk.leaves
 
 
-@functools.cache
-def is_user_class(cls: type) -> bool:
-    if _is_standard(cls):
-        return False
-    module = sys.modules.get(cls.__module__)
-    return module is None or is_user_file(namespace_of(module).get("__file__") or "<built-in>")
-
-
-def _is_standard(cls: type) -> bool:
-    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
-
-
-@functools.cache
+@per_class
 def _shape_of_class(cls: Any) -> Shape | None:
-    if issubclass(cls, _COLLECTIONS):
+    if issubclass(cls, COLLECTIONS):
         return "collection"
     names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
     if issubclass(cls, _FIXED + _PLUMBING) or "torch.Tensor" in names:
@@ -264,15 +205,9 @@ def _shape_of_class(cls: Any) -> Shape | None:
     if any(name.startswith(_MODEL_PACKAGES + _PLAIN_HOLDERS) for name in names):
         return "model"
     has_attributes = cls.__dictoffset__ or slots_of(cls)
-    is_opaque = _is_standard(cls) or hasattr(cls, "__next__") or not has_attributes
+    is_standard = package_of(cls) in sys.stdlib_module_names
+    is_opaque = is_standard or hasattr(cls, "__next__") or not has_attributes
     return None if is_opaque else "library"
-
-
-def _members(value: Any) -> list[Any]:
-    cls: type = type(value)
-    if (base := collection_base(cls)) is None:
-        return [value]
-    return list(dict.values(value) if issubclass(cls, dict) else base.__iter__(value))
 
 
 def _samples(members: list[Any]) -> Iterable[Any]:
@@ -280,8 +215,8 @@ def _samples(members: list[Any]) -> Iterable[Any]:
 
 
 def _is_record(value: Any, depth: int = 0) -> bool:
-    if issubclass(type(value), _COLLECTIONS):
-        return depth < 4 and all(_is_record(one, depth + 1) for one in _members(value)[:8])
+    if issubclass(type(value), COLLECTIONS):
+        return depth < 4 and all(_is_record(one, depth + 1) for one in members_of(value)[:8])
     if kind_of(value):  # a single number, unless it is a weight
         is_weight = getattr(value, "requires_grad", False) and value.is_leaf
         return not value.shape and not is_weight
@@ -289,6 +224,6 @@ def _is_record(value: Any, depth: int = 0) -> bool:
 
 
 def _has_float(record: Any) -> bool:
-    if issubclass(type(record), _COLLECTIONS):
-        return any(map(_has_float, _members(record)))
+    if issubclass(type(record), COLLECTIONS):
+        return any(map(_has_float, members_of(record)))
     return is_inexact(record)

@@ -11,15 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from errdiag._values.arrays import library_of, shape_of
-from errdiag._values.children import (
-    SCALARS,
-    Attributes,
-    Container,
-    Unopened,
-    children_of,
-    stored_attributes,
-)
+from errdiag._values.children import SCALARS, Attributes, Container, Unopened, children_of
 from errdiag._values.classes import has_dataset_methods
+from errdiag._values.members import attributes_of, members_of
 
 _MOST_PARTS = 50_000  # of one object; scalars and arrays in bulk count as one
 _LARGE_MEMBERS, _LARGE_ELEMENTS = 1000, 100_000
@@ -45,7 +39,7 @@ class _Shared:
         for dataset in datasets:
             with contextlib.suppress(Exception):
                 self._lengths |= {len(dataset)} - {0, 1, 2, 3}  # type: ignore[arg-type]
-            for value in (*stored_attributes(dataset).values(), *vars(type(dataset)).values()):
+            for value in (*attributes_of(dataset).values(), *vars(type(dataset)).values()):
                 values[id(value)] = value
                 is_list = type(value) in (list, tuple) and len(value) <= _MOST_DATASETS
                 for inner in value if is_list else [value]:
@@ -85,8 +79,8 @@ class _Shared:
                 is_rows = not isinstance(children, dict) and len(children) in self._lengths
                 if is_rows or len(parts) + len(children) > _LARGE_MEMBERS:
                     return True
-                parts += [child for child in _members(children) if id(child) not in seen]
-                seen.update(map(id, _members(children)))
+                parts += [child for child in members_of(children) if id(child) not in seen]
+                seen.update(map(id, members_of(children)))
         return False
 
 
@@ -137,7 +131,7 @@ class _Unfolding:
         children = children_of(value)
         if children is None or isinstance(children, Unopened):
             return value if children is None else children
-        members = _members(children)
+        members = members_of(children)
         if set(map(type, members)) <= SCALARS:
             return children
         if isinstance(children, Attributes):
@@ -154,10 +148,6 @@ class _Unfolding:
         copy = children.copy() if children is value else children
         self._waiting.append((copy, outer))
         return copy
-
-
-def _members(children: Container) -> Any:
-    return children.values() if isinstance(children, dict) else children
 
 
 def _is_inner_dataset(value: object) -> bool:

@@ -50,6 +50,7 @@ class Walker:
         self._handlers: dict[type, _Handler] = {float: self._float}
         self._inexact: dict[Any, bool] = {}
         self._open: set[int] = set()
+        self._isfinite: Any = None  # NumPy's, once an array has brought it along
 
     def layout(self, value: Any, depth: int = 0) -> Layout:
         cls = type(value)
@@ -72,7 +73,6 @@ class Walker:
         handler: _Handler = self._container
         # Whether a DataFrame is a table or a matrix depends on its width, and not on its class.
         if not has_base(value, "pandas", "DataFrame") and (library := library_of(value)):
-            self._isfinite = sys.modules["numpy"].isfinite if "numpy" in sys.modules else None
             is_bare = type(value).__name__ == "ndarray" or has_base(value, "numpy", "generic")
             handler = self._numpy if is_bare else lambda v, depth: self._array(v, depth, library)
         elif type(value) is dict:
@@ -103,12 +103,13 @@ class Walker:
         dtype = value.dtype
         inexact = self._inexact.get(dtype)
         if inexact:
-            if 0 in self._isfinite(value).tobytes():  # type: ignore[misc]  # faster than .all()
+            if 0 in self._isfinite(value).tobytes():  # faster than .all()
                 self.suspect = True
         elif inexact is None:
             if dtype.hasobject or dtype.names:
                 self.suspect = True  # rare enough for the slow walk
             elif dtype.kind not in "US":
+                self._isfinite = sys.modules["numpy"].isfinite
                 self._inexact[dtype] = is_inexact_dtype(dtype)
                 return self._numpy(value, depth)
         return ARRAY, dtype, value.shape
@@ -116,10 +117,6 @@ class Walker:
     def _array(self, value: Any, depth: int, library: Library) -> Layout:
         if library == "torch" and not (value.is_floating_point() or value.is_complex()):
             return ARRAY, value.dtype, shape_of(value, library)
-        if self._isfinite is None:  # torch runs without NumPy
-            import numpy as np
-
-            self._isfinite = np.isfinite
         values = as_numpy(value, library)
         if values is None:
             self.suspect = True

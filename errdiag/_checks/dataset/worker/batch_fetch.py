@@ -10,8 +10,8 @@ from errdiag._checks.dataset.schema import DTYPE, KEYS, KIND, Schema
 from errdiag._checks.dataset.worker.layouts import LayoutRecorder
 from errdiag._core.failure import Failure
 from errdiag._core.ranges import IndexSet
-from errdiag._values.children import stored_attributes
 from errdiag._values.classes import is_user_class
+from errdiag._values.members import attributes_of
 from errdiag._values.paths import ROOT
 from errdiag._values.walk import Layout
 
@@ -43,7 +43,7 @@ def has_a_second_way(dataset: Any) -> bool:
             return False
         if is_user_class(type(dataset)):
             return True
-        dataset = stored_attributes(dataset).get("dataset")
+        dataset = attributes_of(dataset).get("dataset")
     return False
 
 

@@ -16,9 +16,9 @@ from errdiag._core.failure import Failure
 from errdiag._core.text import counted
 from errdiag._probes.prepared import inner_loader
 from errdiag._probes.torch_workers import become_worker
-from errdiag._values.children import stored_attributes
 from errdiag._values.classes import has_base
 from errdiag._values.contents import content_digest
+from errdiag._values.members import attributes_of
 
 TRIAL_ITEMS = 32
 _SPARE_SECONDS = 3.0
@@ -115,5 +115,5 @@ def _may_be_split_outside(target: Target) -> bool:
 
 def _is_fed_by_a_process(dataset: Any) -> bool:
     """Workers that draw on one queue or counter get different items without asking who they are."""
-    held = stored_attributes(dataset).values()
+    held = attributes_of(dataset).values()
     return any(has_base(value, "multiprocessing") for value in held)

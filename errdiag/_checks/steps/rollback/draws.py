@@ -8,7 +8,9 @@ from typing import Any
 
 from errdiag._checks.steps.rollback.roots import Root
 from errdiag._checks.steps.rollback.snapshot import Snapshot
-from errdiag._values.objects import Leaf, is_user_class, leaves_of, namespace_of
+from errdiag._values.classes import is_user_class
+from errdiag._values.members import namespace_of
+from errdiag._values.objects import Leaf, leaves_of
 
 
 class Recorded:
@@ -45,7 +47,7 @@ class Draws:
     """The iterators in the step's variables, and in the attributes of the user's objects."""
 
     def __init__(self, roots: list[Root], holders: Iterable[Any], left_out: Container[int]) -> None:
-        own = (namespace_of(h) for h in holders if _is_the_users(h))
+        own = (namespace_of(h) for h in holders if is_user_class(type(h)))
         places = [*roots, *(Root(name, namespace) for namespace in own for name in namespace)]
         found = [p for p in places if _is_iterator(p.get()) and id(p.get()) not in left_out]
         self._places = [place for place in found if _is_plain(place.get())]
@@ -87,11 +89,6 @@ class Draws:
             recorded._first, recorded._nbytes = position, 0
         in_use = {id(place.get()) for place in self._places}
         self._recorded = [one for one in self._recorded if id(one) in in_use or one._drawn]
-
-
-def _is_the_users(holder: Any) -> bool:
-    cls: type = type(holder)
-    return is_user_class(cls)
 
 
 def _is_iterator(value: Any) -> bool:

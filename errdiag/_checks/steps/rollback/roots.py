@@ -13,8 +13,9 @@ from typing import Any
 
 from errdiag._core.failure import Location
 from errdiag._diagnose.stacks import is_user_file
-from errdiag._values import objects
-from errdiag._values.objects import Walk, attributes_of, is_holder, is_user_class, items_of
+from errdiag._values.classes import is_user_class
+from errdiag._values.members import attributes_of, items_of, namespace_of
+from errdiag._values.objects import Walk, is_holder, is_table
 
 UNBOUND: Any = type("Unbound", (), {})
 
@@ -124,7 +125,7 @@ class _Search:
             yield from (self._own("member", one) for one in members if self._has_array(one))
         elif is_holder(value):
             yield cls
-            if not objects.is_table(value):
+            if not is_table(value):
                 yield from (child for _, child in items_of(value))
             yield from attributes_of(value).values()
         if callable(value) or cls is classmethod:
@@ -169,7 +170,7 @@ class _Search:
             for name in names:
                 value = namespace.get(name, UNBOUND)
                 if issubclass(type(value), ModuleType):
-                    inner = objects.namespace_of(value)
+                    inner = namespace_of(value)
                     is_new = not any(inner is known for known in namespaces)
                     if is_new and _may_have_state(inner.get("__name__"), inner.get("__file__")):
                         namespaces.append(inner)

@@ -18,6 +18,7 @@ import numpy as np
 
 from errdiag._values import objects
 from errdiag._values.arrays import is_lazy, is_reference, kind_of
+from errdiag._values.members import attributes_of, collection_base, items_of, namespace_of, slots_of
 
 _BYTES_PER_RECORD = 100
 _RESOURCES = (io.IOBase, threading.Thread, type(threading.Lock()), type(threading.RLock()))
@@ -58,11 +59,11 @@ class _Copier:
         saved = list(map(save, values))
         for value, holder in self._unread:
             if objects.is_table(value):
-                holder.items = objects.items_of(value)
+                holder.items = items_of(value)
                 self.nbytes += len(holder.items) * _BYTES_PER_RECORD
             else:
-                holder.items = [(key, save(item)) for key, item in objects.items_of(value)]
-            holder.attributes = {k: save(v) for k, v in objects.attributes_of(value).items()}
+                holder.items = [(key, save(item)) for key, item in items_of(value)]
+            holder.attributes = {k: save(v) for k, v in attributes_of(value).items()}
         return saved
 
     def _save(self, value: Any) -> Any:
@@ -90,7 +91,7 @@ class _Copier:
         ):
             return value
         if isinstance(value, tuple):
-            members = [self._save(member) for _, member in objects.items_of(value)]
+            members = [self._save(member) for _, member in items_of(value)]
             has_parts = any(issubclass(type(member), _Saved) for member in members)
             return _Tuple(type(value), members) if has_parts else value
         if self._walk.has_array(value):
@@ -192,7 +193,7 @@ class _Holder(_Saved):
         return holder
 
     def fill(self, holder: Any, restoration: _Restoration) -> None:
-        if base := objects.collection_base(self._cls):
+        if base := collection_base(self._cls):
             items = [(key, restoration.of(item)) for key, item in self.items]
             base.clear(holder)
             if isinstance(holder, dict):
@@ -201,10 +202,10 @@ class _Holder(_Saved):
             else:
                 base.extend(holder, (item for _, item in items))
         attributes = {name: restoration.of(item) for name, item in self.attributes.items()}
-        for name, slot in objects.slots_of(self._cls).items():
+        for name, slot in slots_of(self._cls).items():
             if name in attributes:
                 slot.__set__(holder, attributes.pop(name))
-        if (namespace := objects.namespace_of(holder)) is not holder:
+        if (namespace := namespace_of(holder)) is not holder:
             namespace.update(attributes)
             for name in namespace.keys() - attributes.keys():
                 del namespace[name]
@@ -318,7 +319,7 @@ def _is_native(value: Any) -> bool:
 def _is_a_service(value: Any) -> bool:
     """A library's writer or progress bar has a file or a thread, which cannot be set back."""
     return objects.shape_of(value) == "library" and any(
-        issubclass(type(member), _RESOURCES) for member in objects.attributes_of(value).values()
+        issubclass(type(member), _RESOURCES) for member in attributes_of(value).values()
     )
 
 
