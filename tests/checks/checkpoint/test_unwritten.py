@@ -130,10 +130,9 @@ def test_a_file_that_ends_in_zeros_inside_a_convolution(tmp_path, shape, values)
 
 
 def test_zero_rows_at_the_end_of_a_file_may_be_padding(tmp_path):
-    path = save_with_zero_tail(tmp_path, "pooler.dense.weight", (64, 512), 1024)
-    kit.only_warning(path, "zeroed-range", deep=True)
-    path = save_with_zero_tail(tmp_path, "shared.weight", (64, 512), 1024)
-    assert "zero rows that end shared.weight" in " ".join(kit.assert_clean(path).not_checked)
+    for name in ("pooler.dense.weight", "shared.weight"):
+        path = save_with_zero_tail(tmp_path, name, (64, 512), 1024)
+        assert f"zero rows that end {name}" in " ".join(kit.assert_clean(path).not_checked)
 
 
 def test_input_channels_that_were_added_as_zeros_pass(tmp_path):

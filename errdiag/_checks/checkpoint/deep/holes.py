@@ -158,9 +158,7 @@ def _by_its_tail(file: Entry, run: ZeroRun) -> Severity | None:
     # The rows of a convolution are too short to show a tear, so a whole filter stands for one.
     rows = accumulate(span.tensor.shape[:0:-1], mul) if span.row < _NEIGHBOURS else ()
     row = next((size for size in rows if size >= _NEIGHBOURS), span.row)
-    if _tears_a_row(file, _Edge(run.start, span._replace(row=row), -1)):
-        return "error"
-    return None if _PADDED.search(span.tensor.name) else "warning"
+    return "error" if _tears_a_row(file, _Edge(run.start, span._replace(row=row), -1)) else None
 
 
 def _tears_a_row(file: Entry, edge: _Edge) -> bool:
