@@ -27,7 +27,7 @@ def random_arrays(rng):
         shape = [rng.choice([1, 3, 17, 64]) for _ in range(rng.randint(0, 2))] + [rng.randint(1, 9)]
         array = kit.weights(*shape, seed=rng.getrandbits(32)) * 500
         if rng.random() < 0.3:
-            array[rng.randrange(len(array)) :] = 0
+            array[max(rng.randrange(len(array)), 1) :] = 0  # all zeros would be unwritten weights
         name = f"layer{number}.{rng.choice(['weight', 'bias', 'größe'])}"
         arrays[name] = array.astype(rng.choice(DTYPES))
     return arrays
