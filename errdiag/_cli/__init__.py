@@ -38,6 +38,9 @@ def run(arguments: list[str]) -> int:
     prepare_streams()
     command = arguments[0] if arguments and arguments[0] in _COMMANDS else ""
     try:
+        if arguments[:2] == ["run", "--"] and arguments[2:]:
+            # With no flag to read, the job need not wait a tenth of a second for the parser.
+            return run_command(command=arguments[2:])
         code = _application(command)(arguments, prog_name="errdiag", standalone_mode=False)
     except KeyboardInterrupt:
         code = 130

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import signal
@@ -50,6 +51,9 @@ class JobMonitor(TerminalMonitor):
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         signal.signal(number, self._on_suspend)
+
+    def prepare(self) -> None:
+        importlib.import_module("errdiag._render.table")
 
     def relay(self, descriptor: int, data: bytes) -> None:
         if descriptor != _STDERR:

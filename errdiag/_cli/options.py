@@ -41,7 +41,7 @@ def declare_flags(
 def take_settings(values: dict[str, Any], sections: tuple[str, ...]) -> dict[str, dict[str, Any]]:
     """Remove the settings from the flags' `values`, and give them by section."""
     return {
-        section: {name: _read(section, name, values.pop(name)) for name in _settings(section)}
+        section: {name: _read(section, name, values.pop(name, None)) for name in _settings(section)}
         for section in sections
     }
 

@@ -37,13 +37,13 @@ class Curve:
 
     def add(self, step: int, value: float) -> None:
         is_finite = math.isfinite(value)
-        self._join(step, _Bucket(is_finite, not is_finite, value, value, value))
+        self._join(step, is_finite, not is_finite, value, value, value)
 
     def absorb(self, other: Curve) -> None:
         while self.width < other.width:
             self._halve()
         for step, point in other._points():
-            self._join(step, point)
+            self._join(step, *point)
 
     def series(self) -> Series:
         points = dict(self._points())
@@ -60,25 +60,28 @@ class Curve:
             "non_finite": [step for step, point in points.items() if point.non_finite],
         }
 
-    def _join(self, step: int, new: _Bucket) -> None:
-        while step // self.width >= _POINTS:
+    def _join(
+        self, step: int, finite: float, non_finite: float, mean: float, low: float, high: float
+    ) -> None:
+        numbers = self._numbers
+        while (place := step >> int(numbers[0])) >= _POINTS:
             self._halve()
-        numbers, at = self._numbers, 1 + step // self.width * _FIELDS
-        numbers[at + 1] += new.non_finite
-        if new.finite:
+        at = 1 + place * _FIELDS
+        numbers[at + 1] += non_finite
+        if finite:
             before = numbers[at]
-            weight = new.finite / (before + new.finite)  # a sum of large losses would overflow
-            numbers[at + 2] = numbers[at + 2] * (1 - weight) + new.mean * weight
-            numbers[at + 3] = min(numbers[at + 3], new.low) if before else new.low
-            numbers[at + 4] = max(numbers[at + 4], new.high) if before else new.high
-            numbers[at] += new.finite
+            weight = finite / (before + finite)  # a sum of large losses would overflow
+            numbers[at + 2] = numbers[at + 2] * (1 - weight) + mean * weight
+            numbers[at + 3] = min(numbers[at + 3], low) if before else low
+            numbers[at + 4] = max(numbers[at + 4], high) if before else high
+            numbers[at] += finite
 
     def _halve(self) -> None:
         points = list(self._points())
         self._numbers.cast("B")[8:] = bytes(_CURVE_BYTES - 8)
         self._numbers[0] += 1
         for step, point in points:
-            self._join(step, point)
+            self._join(step, *point)
 
     def _points(self) -> Iterator[tuple[int, _Bucket]]:
         for place in range(_POINTS):

@@ -30,6 +30,9 @@ class Monitor:
     #: Set by Ctrl-C or SIGTERM. A check polls it, and returns what it has with `Report.signal`.
     stop_signal: int | None = None
 
+    def prepare(self) -> None:
+        """Load what the report will need, now that a job runs and nobody waits for errdiag."""
+
     def wants_progress(self) -> bool:
         """Whether it is time for `show`. Cheap, so that a `Progress` is built only when due."""
         return False

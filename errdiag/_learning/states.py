@@ -5,6 +5,7 @@ A look reads only the weight that moved last time. The others are read when that
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import zlib
@@ -25,6 +26,7 @@ _FIRST_ELEMENTS = 1 << 20  # read at the start, from the smallest weights
 _LONGEST_ACCUMULATION = 1024
 _LONGEST_SEARCH = 50  # for a loss scale
 _MOST_MOMENTS = 8
+_MOST_PATHS = 1 << 14
 _WEIGHTS = re.compile(r"params?|model|weights|target")
 _MOMENTS = re.compile(r"mu|nu|trace|sum_of_squares|\w*opt_state|inner_state|_?momentums?")
 _ACCUMULATORS = re.compile(r"acc|\w*(?:acc_|accum)\w*|\w*grads?(?:_\w+)?")
@@ -143,15 +145,14 @@ class _State:
         self._numbers: dict[str, Any] = {}
         others: list[tuple[str, Any, re.Pattern[str]]] = []
         for path, value in sorted(leaves, key=lambda leaf: size_of(leaf[1])):
-            words = re.findall(r"[^\W\d]\w*", path)
             if not _is_readable(value):
                 continue
+            words, part = _read(path)
             if not getattr(value, "shape", ()) or size_of(value) == 1:
                 name = next((word for word in reversed(words) if word != "value"), "")
                 self._numbers["scale" if name.endswith("_scale") else name] = value
                 if _COUNTERS.fullmatch(name) and not any(map(_WEIGHTS.fullmatch, words)):
                     continue
-            part = _part(words)
             if part is _WEIGHTS and trained and path not in trained:
                 part = _MOMENTS
             if is_inexact(value) and part is not _WEIGHTS:
@@ -181,18 +182,20 @@ class _State:
         return bool(self.moments) and not any(part.any() for part in parts)
 
 
-def _part(words: list[str]) -> re.Pattern[str]:
-    """The outermost name decides, so that a layer may be called `mu`."""
+@functools.lru_cache(maxsize=_MOST_PATHS)
+def _read(path: str) -> tuple[list[str], re.Pattern[str]]:
+    """Its words, and its part. The outermost name decides, so that a layer may be called `mu`."""
+    words = re.findall(r"[^\W\d]\w*", path)
     for word in words:
         for part in (_STATISTICS, _WEIGHTS, _ACCUMULATORS, _MOMENTS):
             if part.fullmatch(word):
-                return part
-    return _WEIGHTS
+                return words, part
+    return words, _WEIGHTS
 
 
 def _is_readable(value: Any) -> bool:
     if kind_of(value) == "jax":
-        return not value.is_deleted() and not str(value.dtype).startswith("key<")
+        return not value.is_deleted() and hasattr(value.dtype, "kind")  # a random key's has none
     return isinstance(value, float) or bool(kind_of(value) and size_of(value))
 
 

@@ -29,9 +29,12 @@ def memory_in_use() -> Iterator[tuple[Gauge, float]]:
 
 def rate_of(groups: Iterable[dict[str, Any]]) -> float | None:
     """The greatest of PyTorch's parameter groups, less any that is kept on a device."""
-    rates: list[Any] = [group.get("lr") for group in groups]
-    on_the_host = (r for r in rates if isinstance(r, int | float) or getattr(r, "is_cpu", False))
-    return max(map(float, on_the_host), default=None)
+    greatest = None
+    for group in groups:
+        rate: Any = group.get("lr")
+        if isinstance(rate, int | float) or getattr(rate, "is_cpu", False):
+            greatest = float(rate) if greatest is None else max(greatest, float(rate))
+    return greatest
 
 
 def names_the_rate(path: str) -> bool:

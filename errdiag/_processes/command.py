@@ -35,6 +35,7 @@ class Command:
         self.signal: tuple[int, float] | None = None  # the first that was meant for the job
         self._heard: dict[int, float] = {}  # when each signal last came to the witness
         self._passed_on: int | None = None
+        self._ended = threading.Event()
 
     @contextlib.contextmanager
     def running(self, stdout: int, stderr: int) -> Iterator[None]:
@@ -52,15 +53,20 @@ class Command:
                 raise cannot_start(self._words, error) from None
             self.pid = self._process.pid
             try:
+                # `Popen.wait` with a timeout polls, and so hears of the end late.
+                threading.Thread(target=self._wait, daemon=True).start()
                 yield
             finally:
                 self.kill()
 
     def exit_code(self, wait: float | None = 0.0) -> int | None:
         """None while it runs; the negated number if a signal ended it."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(wait)
+        self._ended.wait(wait)
         return self._process.returncode
+
+    def _wait(self) -> None:
+        self._process.wait()
+        self._ended.set()
 
     def members(self) -> list[psutil.Process]:
         return tree.members(*self._marker, self._leader())

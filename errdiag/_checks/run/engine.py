@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from errdiag._checks.run import store, trials
 from errdiag._checks.run.records import NodeRecord, Plan
-from errdiag._checks.run.reporting import build_report, interrupted
 from errdiag._checks.run.watch import Watch
 from errdiag._core.monitor import Monitor
 from errdiag._core.redaction import remember
@@ -137,6 +136,7 @@ def _start(
         stdout_to_stderr=request.stdout_to_stderr,
     )
     tidy(nodes := watch.run())
+    from errdiag._checks.run.reporting import build_report, interrupted  # loaded while it ran
 
     def output_of(node: NodeRecord) -> bytes:
         return (

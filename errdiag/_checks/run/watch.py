@@ -14,13 +14,10 @@ from collections.abc import Sequence
 import psutil
 
 from errdiag._checks.run import store
-from errdiag._checks.run.clock import StallClock
 from errdiag._checks.run.curves import read_curves
-from errdiag._checks.run.looks import Looks
 from errdiag._checks.run.processes import Processes
 from errdiag._checks.run.records import PLAN_FILE, NodeRecord, Plan
 from errdiag._checks.run.relay import Relay
-from errdiag._checks.run.reporting import has_a_sure_error, live_progress
 from errdiag._checks.run.save_checks import SaveChecks
 from errdiag._core.monitor import Monitor
 from errdiag._probes import entry
@@ -96,6 +93,12 @@ class Watch:
             raise
 
     def _follow(self) -> None:
+        # Only now, so that the command does not wait for them.
+        from errdiag._checks.run.clock import StallClock
+        from errdiag._checks.run.looks import Looks
+        from errdiag._checks.run.reporting import live_progress
+
+        self._monitor.prepare()
         node, looks = self.node, Looks(self._processes, self._plan.depth)
         clock = StallClock(
             self._config.run, node, self._processes, looks, self._peers, self._monitor
@@ -140,6 +143,8 @@ class Watch:
             if any(r.park_reason for r in parked) or all(r.is_parked for r in ranks):
                 return "--steps" if self._plan.steps else "--trace"
         if self._config.run.fail_fast and node.exit_code is None:
+            from errdiag._checks.run.reporting import has_a_sure_error
+
             has_error = has_a_sure_error(node)
             # A save may begin at any moment, so the last look is taken at a frozen job.
             if has_error and not self._is_saving() and self._command.freeze(unless=self._is_saving):

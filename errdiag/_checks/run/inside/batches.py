@@ -7,11 +7,13 @@ source are matched by value against the caller's variables, which shows how far 
 from __future__ import annotations
 
 import _thread
+import itertools
 import marshal
+import math
 import sys
 import zlib
 from collections import Counter, UserDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,6 +29,8 @@ _MOST_FRAMES = 12
 _MOST_MATCHES = 300
 _USES_TO_FILL_A_QUEUE = 16
 _IS_FUNCTION = 1  # CO_OPTIMIZED
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (*_SEQUENCES, dict, UserDict)
 
 
 class Mark(NamedTuple):
@@ -34,8 +38,7 @@ class Mark(NamedTuple):
     elements: int  # a hash of a few
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     number: int  # among those of its source
     indices: Sequence[int]  # empty for a stream
     marks: tuple[Mark, ...]  # of its first arrays
@@ -83,7 +86,7 @@ class Batches:
         self._is_fresh = False  # `source` has delivered since the last use
 
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
-        marks = tuple(_mark(array) for array in _arrays(data) if _is_on_the_host(array))
+        marks = tuple(map(_mark, filter(_is_on_the_host, _arrays(data))))
         batch = Batch(source.delivered, indices, marks, source.name, source.loader)
         source.recent.append(batch)
         source.delivered += 1
@@ -229,11 +232,11 @@ def _arrays(value: Any, depth: int = 3) -> list[Any]:
     kind = type(value)
     if kind.__name__ in ("Tensor", "ndarray"):
         return [value] if _is_plain(value) else []
-    if not depth or not issubclass(kind, dict | list | tuple | UserDict):
+    if not depth or not issubclass(kind, _CONTAINERS):
         return []
-    items = value.values() if isinstance(value, Mapping) else value
+    items = value if issubclass(kind, _SEQUENCES) else value.values()
     found: list[Any] = []
-    for item, _ in zip(items, range(_MOST_ARRAYS), strict=False):
+    for item in itertools.islice(items, _MOST_ARRAYS):
         found += _arrays(item, depth - 1)
     return found[:_MOST_ARRAYS]
 
@@ -254,13 +257,17 @@ def _is_on_the_host(array: Any) -> bool:
 
 def _mark(array: Any) -> Mark:
     """Reads no more than a few elements, and copies nothing."""
-    flat = array.detach() if getattr(array, "requires_grad", False) else array
-    while flat.ndim > 1 and len(flat) and not _is_contiguous(flat):
-        flat = flat[0]
-    flat = flat.reshape(-1)
-    some = flat[:: len(flat) // _ELEMENTS | 1].tolist()
-    return Mark(tuple(array.shape), zlib.crc32(marshal.dumps(some, 2)))  # so NaN equals NaN
-
-
-def _is_contiguous(array: Any) -> bool:
-    return bool(array.flags.c_contiguous if hasattr(array, "flags") else array.is_contiguous())
+    shape = rest = tuple(array.shape)
+    is_numpy = type(array).__module__ == "numpy"
+    while len(rest) > 1 and rest[0]:
+        if array.flags.c_contiguous if is_numpy else array.is_contiguous():
+            break
+        array, rest = array[0], rest[1:]
+    size = math.prod(rest)
+    gap = size // _ELEMENTS | 1
+    if is_numpy:
+        some = array.reshape(-1)[::gap]
+    else:  # in one operation, as every step pays for it
+        stride = array.stride(0) if len(rest) == 1 else 1
+        some = array.as_strided((-(-size // gap),), (gap * stride,))
+    return Mark(shape, zlib.crc32(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN

@@ -109,18 +109,24 @@ class TorchSteps:
         is_one = isinstance(tensors, list | tuple) and len(tensors) == 1
         loss: Any = tensors[0] if is_one else tensors
         if isinstance(loss, self._torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
-            scale = getattr(self._scaler(), "_scale", None)
-            # A copy, as the script may go on to reduce it over the ranks in place.
-            value = getattr(loss, "_local_tensor", loss).detach()
-            is_scaled = scale is not None and scale.device == value.device
-            batch = steps.batches.use(has_gone_bad=_is_known_to_be_bad(value))
-            self._now().losses.append((value / scale if is_scaled else value.clone(), batch))
+            value = self._unscaled(getattr(loss, "_local_tensor", loss))
+            is_bad = type(value) is float and not math.isfinite(value)
+            self._now().losses.append((value, steps.batches.use(has_gone_bad=is_bad)))
             if len(self._held[-1].losses) > _MOST_HELD_BACK:
                 self._flush()
         else:
             steps.batches.use()
         for listener in self.before_backward:
             listener(loss)
+
+    def _unscaled(self, loss: Any) -> Any:
+        """A float if it is on the host. Any other could not be read without a wait."""
+        scale = getattr(self._scaler(), "_scale", None)
+        if scale is not None and scale.device == loss.device:
+            loss = loss.detach() / scale
+        if type(loss) is self._torch.Tensor and loss.is_cpu:
+            return loss.item()
+        return loss.detach().clone()  # the script may go on to reduce it over the ranks in place
 
     def _after_backward(self, outcome: Any, *_: Any, **__: Any) -> None:
         self._depth -= 1
@@ -173,8 +179,3 @@ class TorchSteps:
         if spoiled is not None:
             self._steps.spoil(readings[-1], self.weights.name_of(spoiled), since=self._finite_after)
         self._finite_after = self._steps.count - 1
-
-
-def _is_known_to_be_bad(loss: Any) -> bool:
-    """Only one on the host can be read without a wait."""
-    return type(loss).__name__ == "Tensor" and loss.is_cpu and not math.isfinite(loss.item())

@@ -39,9 +39,10 @@ class Weights:
             held = (p for group in optimizer.param_groups for p in group["params"])
             small = (p for p in held if p.requires_grad and 0 < _size(p) <= _LARGEST_CANARY)
             self._canaries[key] = next(small, None)
-        if (weight := self._canaries[key]) is None or not _size(weight):
+        weight = self._canaries[key]
+        if weight is None or not (local := _local(weight)).untyped_storage().nbytes():
             return None
-        return weakref.ref(weight), _local(weight).sum(dtype=self._torch.float32)
+        return weakref.ref(weight), local.sum(dtype=self._torch.float32)
 
     def groups(self) -> list[dict[str, Any]]:
         return [group for groups in list(self._groups.values()) for group in groups]
@@ -73,8 +74,9 @@ def read_scalars(torch: Any, scalars: Sequence[Any]) -> list[float]:
     """Their values, with one transfer for each device and dtype."""
     kinds = defaultdict(list)
     for place, scalar in enumerate(scalars):
-        kinds[scalar.device, scalar.dtype, scalar.shape].append(place)
-    values = [0.0] * len(scalars)
+        if type(scalar) is not float:
+            kinds[scalar.device, scalar.dtype, scalar.shape].append(place)
+    values = list(scalars)
     for places in kinds.values():
         read = torch.stack([scalars[place] for place in places]).reshape(-1).tolist()
         for place, value in zip(places, read, strict=True):
