@@ -44,10 +44,9 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
         command = [sys.executable, MODEL.name, *arguments]
         return Job(name, command, lambda run: run.exit_code == 0 and agrees(float(run.stdout)))
 
-    yield Row(
-        Job(f"{steps} donating steps of a six-layer transformer", SCAN, scanned_all),
-        [(loop("a plain loop"), 1.1), (loop("the loop under checkify", "checkify"), None)],
-    )
+    scan = Job(f"{steps} donating steps of a six-layer transformer", SCAN, scanned_all)
+    yield Row(scan, [(loop("a plain loop"), 1.1)], repeats=15)
+    yield Row(scan, [(loop("the loop under checkify", "checkify"), None)])
 
 
 def replay_cost() -> Iterator[str]:

@@ -42,7 +42,7 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
         [sys.executable, "-c", EPOCH],
         lambda run: run.stdout.strip() == str(count),
     )
-    yield Row(scan, [(epoch, 0.9)], repeats=3)
+    yield Row(scan, [(epoch, 0.9)])
 
 
 def _write_tokens(folder: Path, each: int) -> None:

@@ -67,7 +67,7 @@ class Row:
 
     ours: Job
     peers: Sequence[tuple[Job, float | None]]
-    repeats: int | None = None  # for a job so short that it needs more than the usual
+    repeats: int = 3  # more for a short job, or a ratio that is close to its limit
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import compileall
 import importlib
+import itertools
+import operator
 import statistics
 import sys
 import tempfile
@@ -22,20 +24,24 @@ AREAS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
 )
 HEADS = {
-    "rows": ("Work", "errdiag", "Peer", "Peer's time", "Ratio", "At most"),
+    "rows": ("Work", "errdiag", "Peer", "Peer's time", "Ratio", "Middle half", "At most"),
     "growth": ("Work", "Time", "Time at 10x", "Peak", "Peak at 10x", "At most"),
 }
 Line = tuple[tuple[str, ...], bool]  # the cells, and whether the limit held
 
 
-def compare(row: Row, scratch: Path, repeats: int) -> Iterator[Line]:
+def compare(row: Row, scratch: Path, repeats: int | None) -> Iterator[Line]:
     jobs = [row.ours, *(peer for peer, _ in row.peers)]
-    # Taking turns spreads any drift of the machine over all of them.
-    rounds = [[job.run(scratch).seconds for job in jobs] for _ in range(row.repeats or repeats)]
-    ours, *theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-    for (peer, limit), seconds in zip(row.peers, theirs, strict=True):
-        ratio = ours / seconds
-        cells = (row.ours.name, f"{ours:.2f} s", peer.name, f"{seconds:.2f} s", f"{ratio:.2f}")
+    # The machine drifts, so a ratio is taken within a round, and every other round is reversed.
+    orders = itertools.islice(itertools.cycle((1, -1)), repeats or row.repeats)
+    rounds = [[job.run(scratch).seconds for job in jobs[::way]][::way] for way in orders]
+    ours, *theirs = zip(*rounds, strict=True)
+    for (peer, limit), times in zip(row.peers, theirs, strict=True):
+        ratios = sorted(map(operator.truediv, ours, times))
+        ratio, quarter = statistics.median(ratios), len(ratios) // 4
+        own, other = (f"{statistics.median(each):.2f} s" for each in (ours, times))
+        spread = f"{ratios[quarter]:.2f} to {ratios[-1 - quarter]:.2f}"
+        cells = (row.ours.name, own, peer.name, other, f"{ratio:.2f}", spread)
         yield (*cells, str(limit or "")), limit is None or ratio <= limit
 
 
@@ -64,7 +70,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("areas", nargs="*", default=AREAS, help=f"of {', '.join(AREAS)}")
     parser.add_argument("--only", choices=HEADS, help="one of the two tables")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of which to take the median")
+    parser.add_argument("--repeats", type=int, help="rounds, in place of each row's own number")
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the inputs, for a trial")
     options = parser.parse_args()
     if unknown := set(options.areas) - set(AREAS):

@@ -83,6 +83,7 @@ def _listen_to_jax(_: Any) -> None:
 
         executables.prepare()
         calls.listen_to_compilation(lambda tracing: _CLOCK.start(tracing=tracing), _CLOCK.stop)
+        calls.keep_the_fast_path()
 
 
 def _listen_to_torch(dynamo: Any) -> None:

@@ -5,16 +5,32 @@ from __future__ import annotations
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from errdiag._core.picture_details import Gauge
 from errdiag._processes.capacity import private_memory
 
+_FIRST_STEPS = 32  # each of which is read
+_SECONDS_BETWEEN_READS = 0.25
 _RATE_NAME = re.compile(r"(?<![A-Za-z])(?:lr|learning_rate)\W*$")
 
 
-def memory_in_use() -> Iterator[tuple[Gauge, float]]:
+class MemoryGauge:
+    """Asking the system would slow a quick step, so it passes over some."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def read(self, step: int) -> dict[Gauge, float]:
+        if (now := time.monotonic()) < self._due and step >= _FIRST_STEPS:
+            return {}
+        self._due = now + _SECONDS_BETWEEN_READS
+        return dict(_memory_in_use())
+
+
+def _memory_in_use() -> Iterator[tuple[Gauge, float]]:
     """In bytes. Of a device, only once the user's code has started it."""
     if (host := private_memory(os.getpid())) is not None:
         yield "host_memory", host

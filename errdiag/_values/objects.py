@@ -38,6 +38,7 @@ _MOST_SCALARS = 1024  # of a table; each may be a round trip to the device
 _MODEL_PACKAGES = ("torch.nn.", "torch.optim.", "torch.amp.", "flax.", "equinox.")
 _PLAIN_HOLDERS = ("types.SimpleNamespace", "argparse.Namespace", "collections.UserDict")
 _NEVER_STATE = ("torch.utils.data.", "datasets.", "grain.", "jax.", "jaxlib.", "pandas.")
+_STAND_INS = "errdiag._nan.for_jax.hooks."  # for jitted functions
 _FIXED = (type, BaseException, str, int, float, set, frozenset, enum.Enum, np.ndarray, np.generic)
 _PLUMBING = (ModuleType, io.IOBase, logging.Filterer, threading.Thread)
 # Attributes that frameworks keep their members in, and that nobody writes in a path.
@@ -114,7 +115,7 @@ class Walk:
             self._parents[key].append(parent)
         elif key in self._left_out:
             return
-        elif kind := holder_kind(value):
+        elif kind := _kind_of_class(cls):
             self.holders[key] = value
             self._parents[key].append(parent)
             if kind == "library" or depth > _DEEPEST_RECURSION:
@@ -123,11 +124,12 @@ class Walk:
                 self._enter(value, path, depth + 1)
         elif issubclass(cls, np.generic) and not is_inexact(value):
             return
-        elif kind_of(value) or is_reference(value):
+        elif (is_array := kind_of(value)) or is_reference(value):
             self._paths[key] = path
             self._with_arrays.add(key)
-            self._mark(parent)
-            self.leaves.append(Leaf(path, value[...] if is_reference(value) else value))
+            if parent not in self._with_arrays:
+                self._mark(parent)
+            self.leaves.append(Leaf(path, value if is_array else value[...]))
         elif issubclass(cls, float):
             self.leaves.append(Leaf(path, value))
         elif is_lazy(value):
@@ -137,8 +139,9 @@ class Walk:
         if self._in_bulk and is_table(holder):
             self._read_table(holder, path)
             return
+        key = id(holder)
         for child_path, child in self._children(holder, path):
-            self._meet(child, child_path, id(holder), depth)
+            self._meet(child, child_path, key, depth)
 
     def _mark(self, key: int) -> None:
         waiting = [key]
@@ -169,8 +172,10 @@ class Walk:
 
     def _children(self, holder: Any, path: str) -> Iterator[tuple[str, Any]]:
         for position, (name, child) in enumerate(items_of(holder)):
-            if isinstance(name, str | int):  # an enum's member goes by its text
-                yield child_name(path, f"{name}" if isinstance(name, str) else name), child
+            if isinstance(name, str):  # an enum's member goes by its text
+                yield child_name(path, f"{name}"), child
+            elif isinstance(name, int):
+                yield item_name(path, name), child
             else:  # an optimizer keeps its state by parameter
                 yield item_name(path, self._paths.get(id(name), position)), child
         for name, child in attributes_of(holder).items():
@@ -194,7 +199,10 @@ def _kind_of_class(cls: Any) -> HolderKind | None:
     names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
     if issubclass(cls, _FIXED + _PLUMBING) or "torch.Tensor" in names:
         return None
-    if any(name.startswith(_NEVER_STATE) for name in names) or cls.__name__ == "TraceState":
+    if (
+        any(name.startswith((*_NEVER_STATE, _STAND_INS)) for name in names)
+        or cls.__name__ == "TraceState"
+    ):
         return None
     if is_user_class(cls):
         return None if hasattr(cls, "__next__") else "model"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from errdiag._checks.steps.judge import Key
 from errdiag._core.curves import is_worth_sampling
 from errdiag._core.picture_details import Gauge
-from errdiag._probes.gauges import memory_in_use, names_the_rate, rate_of
+from errdiag._probes.gauges import MemoryGauge, names_the_rate, rate_of
 from errdiag._values.arrays import is_inexact, size_of, to_float
 
 
@@ -20,12 +20,13 @@ class StepGauges:
         self._holders = holders
         self._optimizers: list[weakref.ref[object]] = []
         self._next_walk = 0
+        self._memory = MemoryGauge()
 
     def read(self, step: int, results: Mapping[Key, object]) -> dict[Gauge, float]:
         """Empty for most steps of a long scan."""
         if not is_worth_sampling(step):
             return {}
-        gauges = dict(memory_in_use())
+        gauges = self._memory.read(step)
         rate = rate_of(self._groups(step))
         if rate is None:
             named = (value for (_, path), value in results.items() if names_the_rate(path))

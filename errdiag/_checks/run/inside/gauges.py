@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import time
 
 from errdiag._checks.run.curves import curves_path
 from errdiag._checks.run.inside.for_jax import checks
@@ -12,10 +11,7 @@ from errdiag._checks.run.inside.for_jax.rates import OptaxRates
 from errdiag._checks.run.inside.parts import Parts
 from errdiag._checks.run.inside.steps import StepReading
 from errdiag._core.curves import Curves, is_worth_sampling
-from errdiag._probes.gauges import memory_in_use, names_the_rate, rate_of
-
-_FIRST_STEPS = 32
-_SECONDS_BETWEEN_READS = 0.25  # of the memory after those: asking the system slows a quick step
+from errdiag._probes.gauges import MemoryGauge, names_the_rate, rate_of
 
 
 def install(parts: Parts) -> None:
@@ -35,7 +31,7 @@ class _Gauges:
 
     def forget(self) -> None:
         self._curves: Curves | None = None
-        self._memory_due = 0.0
+        self._memory = MemoryGauge()
 
     def on_reading(self, reading: StepReading) -> None:
         if reading.losses:
@@ -45,10 +41,8 @@ class _Gauges:
         if not is_worth_sampling(step := completed - 1):
             return
         curves, torch_steps = self._opened(), self._parts.torch_steps
-        if (now := time.monotonic()) >= self._memory_due or step < _FIRST_STEPS:
-            self._memory_due = now + _SECONDS_BETWEEN_READS
-            for name, used in memory_in_use():
-                curves[name].add(step, used)
+        for name, used in self._memory.read(step).items():
+            curves[name].add(step, used)
         if torch_steps and (rate := rate_of(torch_steps.weights.groups())) is not None:
             curves["learning_rate"].add(step, rate)
 

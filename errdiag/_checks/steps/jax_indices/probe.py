@@ -7,8 +7,9 @@ whatever else no index depends on.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +50,8 @@ class Probe:
         ]
 
         def bad_indices(*known: Any) -> Extremes:
-            return self._run(Program.of(closed_jaxpr), list(known), Scope.nowhere()).extremes
+            program = Program.of(closed_jaxpr)
+            return self._run(program, list(known), Scope.nowhere(), _needless(program)).extremes
 
         self._compiled, self.operands_used = jaxprs.compile_pruned(bad_indices, arrays)
         self._chosen.clear()
@@ -69,7 +71,9 @@ class Probe:
         extremes: Extremes = self._compiled(operands)
         return extremes
 
-    def _run(self, program: Program, operands: Known, scope: Scope) -> _Results:
+    def _run(
+        self, program: Program, operands: Known, scope: Scope, needless: Container[int] = ()
+    ) -> _Results:
         jaxpr = program.jaxpr
         variables = (*jaxpr.constvars, *jaxpr.invars)
         values = dict(zip(variables, (*program.constants, *operands), strict=True))
@@ -78,7 +82,7 @@ class Probe:
             return atom.val if jaxprs.is_literal(atom) else values.get(atom)
 
         extremes: Extremes = {}
-        for equation in jaxpr.eqns:
+        for equation in (each for each in jaxpr.eqns if id(each) not in needless):
             results = self._apply(equation, list(map(read, equation.invars)), scope)
             values.update(zip(equation.outvars, results.values, strict=False))
             is_choice = equation.primitive.name in primitives.CHOICES
@@ -221,6 +225,20 @@ class Probe:
                 elif equation.primitive.name in primitives.OPAQUE:
                     self.opaque.append(inner)
         return _Results([], {})
+
+
+def _needless(program: Program) -> set[int]:
+    """The ids of the equations that lead to no index. Tracing them would take most of the time."""
+    needless: set[int] = set()
+    needed: set[Any] = set()
+    for equation in reversed(program.jaxpr.eqns):
+        inner = (jaxprs.all_equations(each.jaxpr) for each in jaxprs.programs_in(equation.params))
+        names = {each.primitive.name for each in itertools.chain([equation], *inner)}
+        if names & _OF_INTEREST or not needed.isdisjoint(equation.outvars):
+            needed.update(atom for atom in equation.invars if not jaxprs.is_literal(atom))
+        else:
+            needless.add(id(equation))
+    return needless
 
 
 def _is_silent(equation: Any, scope: Scope) -> bool:

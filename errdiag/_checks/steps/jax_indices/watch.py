@@ -85,6 +85,8 @@ class JaxWatch:
                 self._probe(call)
             return self._is_watched[call.jaxpr]
         except Exception as error:
+            if any(kind_of(operand) == "jax" and operand.is_deleted() for operand in call.operands):
+                return True  # the call is about to fail, in JAX's own words
             with contextlib.suppress(TypeError):  # the error may be that it cannot be a key
                 self._is_watched[call.jaxpr] = False
             reason = f"{type(error).__name__}: {one_line(str(error)):.100}"
@@ -99,8 +101,6 @@ class JaxWatch:
             self._caveats[what] = f"Indices out of range in {what}."
 
     def _probe(self, call: calls.CompiledCall) -> None:
-        if any(kind_of(operand) == "jax" and operand.is_deleted() for operand in call.operands):
-            return  # the call is about to fail, in JAX's own words
         if call.jaxpr not in self._probes:
             self._probes[call.jaxpr] = Probe(call.jaxpr, call.operands)
         probe, frames = self._probes[call.jaxpr], current_frames()

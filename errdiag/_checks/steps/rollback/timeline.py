@@ -20,7 +20,7 @@ Advance = Callable[[Any, Any], Any]  # from a state and a batch to the next stat
 
 COPY_EVERY_STEP_BELOW = 1 << 20  # bytes, where each array counts for some more than it has
 _BYTES_PER_ARRAY = 1 << 14
-_STEP_TIME_PER_COPY_TIME = 75
+_STEP_TIME_PER_COPY_TIME = 150
 _KEPT_BATCH_BYTES = 256 << 20
 _LONGEST_ACCUMULATION = 64  # steps
 

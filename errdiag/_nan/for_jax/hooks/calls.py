@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 
 from errdiag._core.failure import Location
+from errdiag._nan.for_jax.hooks import known_calls
 from errdiag._values.descriptions import type_text
 
 _EVENTS = "/jax/core/compile/"
@@ -66,8 +67,9 @@ current_observer = CallObserver(lambda _: False, lambda _: None, lambda _: None)
 
 def observe_compiled_calls(observer: CallObserver) -> None:
     """JAX dispatches the first call of each executable in Python, and later ones in C++ if this
-    function hands it the executable. A trace of our own would see them all, but would change how
-    steps run and what their errors say."""
+    function hands it the executable. It does so for a watched one only if `known_calls` will see
+    those. A trace of our own would see them all, but would change how steps run and what their
+    errors say."""
     global current_observer
     pjit = sys.modules["jax._src.pjit"]
     original = inspect.unwrap(pjit._pjit_call_impl_python)
@@ -90,9 +92,10 @@ def observe_compiled_calls(observer: CallObserver) -> None:
         call = CompiledCall(params.get("jaxpr"), params.get("name", ""), operands)
         if call.name.endswith(_SEEN):
             return original(*operands, **params | {"name": call.name.removesuffix(_SEEN)})
-        is_watched = observer.before(call)
+        is_withheld = not known_calls.has_shown(call.jaxpr) and observer.before(call)
+        is_withheld = is_withheld and not known_calls.learn(call.jaxpr, call.name, len(operands))
         lowered.discard(threading.get_ident())
-        returned = run_watched(call, params) if is_watched else original(*operands, **params)
+        returned = run_watched(call, params) if is_withheld else original(*operands, **params)
         if threading.get_ident() in lowered:
             observer.compiled(call)
         return returned
@@ -100,6 +103,15 @@ def observe_compiled_calls(observer: CallObserver) -> None:
     type(pjit._cpp_pjit_cache_fun_only).clear_all()  # what ran while the user's file loaded
     pjit._pjit_call_impl_python = dispatch  # type: ignore[attr-defined]
     current_observer = observer
+
+
+def keep_the_fast_path() -> None:
+    """For the watched functions that are jitted from now on."""
+
+    def show(jaxpr: Any, name: str, operands: Sequence[Any]) -> None:
+        current_observer.before(CompiledCall(jaxpr, name, operands))
+
+    known_calls.install(show)
 
 
 def listen_to_compilation(started: Callable[[bool], None], ended: Callable[[], None]) -> None:

@@ -9,9 +9,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import types
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +23,8 @@ from errdiag._checks.run.inside.for_jax.outline import Outline, outline_of
 from errdiag._checks.run.inside.for_jax.programs import CompiledProgram, names_of
 from errdiag._checks.run.inside.for_jax.tape import TapedCall
 from errdiag._checks.run.inside.for_jax.training import JaxSteps
-from errdiag._nan.for_jax.hooks import executables
+from errdiag._nan.for_jax.hooks import executables, stand_ins
+from errdiag._nan.for_jax.hooks.stand_ins import Arguments, Caller, Jitted, theirs
 
 _MOST_VARIANTS = 64
 _is_outside_traces = sys.modules["jax._src.core"].trace_state_clean
@@ -63,27 +63,13 @@ class _Attempt:
 
     function: _Function
     source: Any  # the user's function, for the names of its parameters
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    statics: tuple[Collection[int], Collection[str]] = ((), ())
+    arguments: Arguments
     call: TapedCall | None = None
     is_old_pmap: bool = False
     new: CompiledProgram | None = None  # one that has not returned before
 
     def is_pmap(self) -> bool:
         return self.is_old_pmap or str(getattr(self.source, "__module__", "")).endswith(".pmap")
-
-    def flattened(self) -> tuple[Any, list[Any]]:
-        args, kwargs, static = self.args, self.kwargs, []
-        numbers, names = self.statics
-        if numbers or names:
-            numbers = {n % len(args) for n in numbers if -len(args) <= n < len(args)}
-            static = [value for at, value in enumerate(args) if at in numbers]
-            static += [(name, value) for name, value in kwargs.items() if name in names]
-            args = tuple(value for at, value in enumerate(args) if at not in numbers)
-            kwargs = {name: value for name, value in kwargs.items() if name not in names}
-        operands, tree = jax.tree_util.tree_flatten((args, kwargs))
-        return (tree, static), operands
 
 
 class _Current(threading.local):
@@ -106,6 +92,10 @@ class _Calls:
         except TypeError:
             return _Function()
 
+    def caller_of(self, source: Any) -> Caller:
+        function = self.function_of(source)
+        return lambda inner, arguments: self.make(_Attempt(function, source, arguments), inner)
+
     def make(self, attempt: _Attempt, original: Callable[..., Any]) -> Any:
         training, current = self.training, self.current
         if training.is_busy() or not _is_outside_traces():
@@ -116,11 +106,11 @@ class _Calls:
                 self._begin(attempt)
         outer, current.attempt = current.attempt, attempt if is_watched else None
         try:
-            result = original(*attempt.args, **attempt.kwargs)
+            result = original(*attempt.arguments.args, **attempt.arguments.kwargs)
         except BaseException as error:
             if attempt.call:
                 training.abandon(attempt.call, error)
-            error.__traceback__ = _theirs(error)
+            error.__traceback__ = theirs(error)
             raise
         finally:
             current.attempt = outer
@@ -130,7 +120,7 @@ class _Calls:
 
     def _before(self, attempt: _Attempt) -> None:
         try:
-            form, operands = attempt.flattened()
+            form, operands = attempt.arguments.flattened()
             program = attempt.function.find(form, operands)
         except (TypeError, ValueError):  # JAX is about to tell the script what is wrong
             return
@@ -143,7 +133,7 @@ class _Calls:
         """The program of a call on the slow path, which is about to run."""
         if attempt.call and attempt.call.program.jaxpr is jaxpr:
             return attempt.call.program
-        form, operands = attempt.flattened()
+        form, operands = attempt.arguments.flattened()
         if jaxpr not in self._outlines:
             self._outlines[jaxpr] = outline_of(jaxpr)
             for listener in checks.on_program if self._outlines[jaxpr].has_gradient else ():
@@ -168,7 +158,7 @@ class _Calls:
             lanes=len(operands[0]) if attempt.is_pmap() and np.ndim(operands[0]) else 1,
         )
         if outline.has_gradient or self.training.awaits_update:
-            program.names = names_of(operands, attempt.source, attempt.args, attempt.kwargs)
+            program.names = names_of(operands, attempt.source, *attempt.arguments[:2])
         attempt.function.add(_Variant(form, _shapes(operands), program))
         if attempt.call:
             attempt.call.program = program
@@ -183,43 +173,6 @@ class _Calls:
             self.training.after(attempt.call, jax.tree_util.tree_leaves(result))
 
 
-class _Jitted:
-    """Passes for the jitted function that it holds, and shares its attributes."""
-
-    __slots__ = ("__calls", "__dict__", "__function", "__inner", "__rebuild", "__weakref__")
-
-    def __init__(self, calls: _Calls, inner: Any, source: Any, statics: Any, rebuild: Any) -> None:
-        self.__calls, self.__inner, self.__rebuild = calls, inner, rebuild
-        self.__function = calls.function_of(source), source, statics
-        self.__dict__ = inner.__dict__
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, source, statics = self.__function
-        try:
-            return self.__calls.make(
-                _Attempt(function, source, args, kwargs, statics), self.__inner
-            )
-        except BaseException as error:
-            error.__traceback__ = _theirs(error)
-            raise
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__inner, name)
-
-    def __repr__(self) -> str:
-        return repr(self.__inner)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__rebuild
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self.__inner)
-
-
 def install(training: JaxSteps) -> None:
     calls = _Calls(training)
     # The lines that JAX puts in its messages must not be ours.
@@ -232,29 +185,17 @@ def install(training: JaxSteps) -> None:
 
 def _watch_jit(calls: _Calls) -> None:
     pjit: Any = sys.modules["jax._src.pjit"]
-    build, dispatch = pjit._cpp_pjit, pjit._pjit_call_impl_python
-
-    @calls.training.hooks.guarded
-    def wrapped(inner: Any, source: Any, info: Any) -> Any:
-        if _is_a_part_of_jax(source):
-            return None
-        statics = info.static_argnums, info.static_argnames
-        return _Jitted(calls, inner, source, statics, (_cpp_pjit, (source, info)))
-
-    @functools.wraps(build)
-    def _cpp_pjit(source: Any, info: Any) -> Any:
-        inner = build(source, info)
-        return wrapped(inner, source, info) or inner
+    dispatch = pjit._pjit_call_impl_python
 
     @functools.wraps(dispatch)
     def slow_path(*operands: Any, **params: Any) -> Any:
         attempt, program = calls.current.attempt, None
-        if attempt and _is_the_outermost_dispatch():
+        if attempt and stand_ins.is_the_outermost_dispatch():
             program = calls.learn(attempt, params.get("jaxpr"), params.get("donated_invars", ()))
         try:
             returned = dispatch(*operands, **params)
         except BaseException as error:
-            error.__traceback__ = _theirs(error)
+            error.__traceback__ = theirs(error)
             raise
         if program:
             note_executable(program, *returned[1:])
@@ -266,7 +207,8 @@ def _watch_jit(calls: _Calls) -> None:
     ) -> None:
         program.run = functools.partial(executable.unsafe_call, *constants)
 
-    pjit._cpp_pjit, pjit._pjit_call_impl_python = _cpp_pjit, slow_path
+    stand_ins.install(calls.training.hooks.guarded(calls.caller_of))
+    pjit._pjit_call_impl_python = slow_path
 
 
 def _watch_ahead_of_time(calls: _Calls) -> None:
@@ -287,7 +229,7 @@ def _watch_ahead_of_time(calls: _Calls) -> None:
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        attempt = _Attempt(calls.function_of(self), None, args, kwargs)
+        attempt = _Attempt(calls.function_of(self), None, Arguments(args, kwargs))
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if self not in known and calls.current.attempt is attempt:
@@ -298,7 +240,7 @@ def _watch_ahead_of_time(calls: _Calls) -> None:
         try:
             return calls.make(attempt, run)
         except BaseException as error:
-            error.__traceback__ = _theirs(error)
+            error.__traceback__ = theirs(error)
             raise
 
     stage.__call__ = call
@@ -318,7 +260,7 @@ def _watch_old_pmap(calls: _Calls) -> None:
         statics = [static] if isinstance(static, int) else static, ()
         rebuild = functools.partial(_cpp_pmap, **options), (source, *args)
         inner = build(source, *args, **options)
-        return _Jitted(calls, inner, source, statics, rebuild)
+        return Jitted(inner, calls.caller_of(source), statics, rebuild)
 
     @calls.training.hooks.guarded
     def introduce(attempt: _Attempt, execute: Any, constants: Any, donated: Any) -> None:
@@ -338,32 +280,6 @@ def _watch_old_pmap(calls: _Calls) -> None:
         return (execute, constants) if isinstance(built, tuple) else execute
 
     api._cpp_pmap, pxla.xla_pmap_impl_lazy = _cpp_pmap, slow_path
-
-
-def _is_a_part_of_jax(source: Any) -> bool:
-    """Such as an operation of `jax.numpy`. What `pmap` and `shard_map` wrap is the user's."""
-    module = str(getattr(source, "__module__", ""))
-    if module == "jax._src.dispatch" and getattr(source, "__name__", "") in ("scan", "while"):
-        return False  # the user's loop, outside any jit
-    return module.startswith(("jax.", "errdiag.")) and not module.endswith(("pmap", "shard_map"))
-
-
-def _is_the_outermost_dispatch() -> bool:
-    """Not that of an operation which runs while the function is being traced."""
-    frame: Any = sys._getframe(2)
-    misses = 0
-    while frame and frame.f_code is not _Calls.make.__code__:
-        misses += frame.f_code.co_name == "cache_miss"
-        frame = frame.f_back
-    return misses == 1
-
-
-def _theirs(error: BaseException) -> Any:
-    """The traceback that the job would print without us."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
-        traceback = traceback.tb_next
-    return traceback
 
 
 def _shapes(operands: Sequence[Any]) -> list[Any]:
