@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from errdiag._sources.hugging_face.json_lines import JsonLines
+from errdiag._sources.hugging_face.bad_lines import BadLines
 from errdiag._sources.interface import ReadFault
 
 #: The arguments of the packaged builders that hold a shard's path, the most telling first.
@@ -71,7 +71,7 @@ def read_tables(read: Callable[..., Any], arguments: dict[str, Any]) -> Iterator
     except Exception as error:
         is_hidden = is_lenient and isinstance(error, ValueError)
         fault = ReadFault(error, is_of_the_file=True, handling="dropped" if is_hidden else None)
-    lines = JsonLines.of(read, arguments)
+    lines = BadLines.of(read, arguments)
     if lines is not None:
         yield from lines.after(count)
     if lines is None or lines.error or not lines.found:

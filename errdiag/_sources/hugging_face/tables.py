@@ -10,7 +10,7 @@ from typing import Any
 
 from errdiag._core.items import Address
 from errdiag._diagnose.capture import chain_of
-from errdiag._sources.hugging_face.json_lines import JsonLines
+from errdiag._sources.hugging_face.bad_lines import BadLines
 from errdiag._sources.interface import ReadFault
 from errdiag._values.classes import has_base
 
@@ -51,9 +51,9 @@ def broken_file(error: BaseException) -> tuple[str, str | None] | None:
             is_builder = frame.f_globals.get("__name__", "").startswith("datasets.packaged_modules")
             if is_builder and isinstance(path := names.get("file"), str):
                 file = path.get_origin() if hasattr(path, "get_origin") else path
-                arguments = {"base_files": [file], "original_files": [file]}
+                arguments = {n: [file] for n in ("base_files", "original_files") if n in names}
                 read = getattr(names.get("self"), "_generate_tables", None)
-                lines = JsonLines.of(read, arguments | {"files_iterables": [[path]]})
+                lines = BadLines.of(read, arguments | {"files_iterables": [[path]]})
                 faults = (
                     (item for item in lines.after(0) if type(item) is ReadFault) if lines else ()
                 )

@@ -38,6 +38,34 @@ def test_hugging_face_json_lines(words):
     assert (report.checked, report.complete) == (100, True)
 
 
+@pytest.mark.parametrize(("start", "end"), [(b"", b"\n"), (b"\xef\xbb\xbf", b"\r\n")])
+def test_hugging_face_csv(start, end):
+    rows = [b'%d,"row, %d"' % (n, n) for n in range(30)]
+    Path("0.csv").write_bytes(start + end.join([b"n,text", *rows]))
+    rows[2] = b'2,"two' + end + b'lines"'
+    rows[5], rows[6], rows[7] = b"5,a,b", b"6,007", b"7,caf\xe9"
+    rows[11], rows[20], rows[29] = b"many,row", end + b"20,", b'29,"never closed'
+    Path("1.csv").write_bytes(start + end.join([b"n,text", *rows]))
+    features = "datasets.Features(n=datasets.Value('int64'), text=datasets.Value('string'))"
+    source = load("csv", ["0.csv", "1.csv"]).replace("split=", f"features={features}, split=")
+    report = scan(f"{source}.map(lambda row: {{'words': len(row['text'])}})")
+    assert places(report) == [(30 + row, "1.csv", row) for row in (5, 7, 11, 20, 29)]
+    messages = {item.row: item.message for f in report.findings for item in f.items}
+    assert messages[5] == "line 8 has 3 fields in place of 2"
+    assert [messages[row].split(":")[0] for row in (7, 11, 29)] == ["line 10", "line 14", "line 33"]
+    assert (report.checked, report.complete) == (60, True)
+
+
+def test_hugging_face_text():
+    Path("0.txt").write_bytes(b"one\ntwo\n")
+    Path("1.txt").write_bytes(b"one\n\ncaf\xe9\rfour\r\n\xff\nsix")
+    report = scan(load("text", ["0.txt", "1.txt"]))
+    assert places(report, "exception") == [(4, "1.txt", 2), (6, "1.txt", 4)]
+    assert (report.checked, report.complete) == (8, True)
+    with pytest.raises(ConfigError, match=r"1\.txt, line 3: 'utf-8' codec"):
+        scan(load("text", ["0.txt", "1.txt"], streaming=False))
+
+
 def test_hugging_face_parquet_and_a_file_that_the_library_would_skip():
     paths = write_parquet(nan={2, 30})
     os.truncate("1.parquet", 300)
