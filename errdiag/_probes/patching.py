@@ -25,14 +25,17 @@ class Hooks:
             try:
                 return function(*arguments, **options) if self.are_on else None
             except Exception as error:
-                # A signal handler of the job's may raise anywhere, and so may a full stack.
-                if _is_the_jobs(error):
-                    raise
-                self.are_on = False
-                self._on_fault(error)
+                self._fail(error)
                 return None
 
         return called
+
+    def _fail(self, error: Exception) -> None:
+        # A signal handler of the job's may raise anywhere, and so may a full stack.
+        if _is_the_jobs(error):
+            raise error
+        self.are_on = False
+        self._on_fault(error)
 
     def when_imported(self, name: str, install: Callback) -> None:
         when_imported(name, self.guarded(install))
@@ -51,12 +54,18 @@ class Hooks:
         `before` may return a tuple, which takes the place of the positional arguments.
         """
         original = getattr(holder, name)
-        first, last, rescue = (step and self.guarded(step) for step in (before, after, failed))
+        rescue = failed and self.guarded(failed)
 
+        # Without `guarded`, whose calls every step would pay for.
         @functools.wraps(original)
         def watched(*arguments: Any, **options: Any) -> Any:
+            given = arguments
             try:
-                given = (first and first(*arguments, **options)) or arguments
+                if before and self.are_on:
+                    try:
+                        given = before(*arguments, **options) or arguments
+                    except Exception as error:
+                        self._fail(error)
                 result = original(*given, **options)
             except BaseException as error:
                 # The job prints the traceback that it would without us.
@@ -64,8 +73,11 @@ class Hooks:
                 if rescue:
                     rescue(error, *arguments, **options)
                 raise
-            if last:
-                last(result, *arguments, **options)
+            if after and self.are_on:
+                try:
+                    after(result, *arguments, **options)
+                except Exception as error:
+                    self._fail(error)
             return result
 
         setattr(holder, name, watched)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from errdiag._nan.numpy_events import NumPyEvents
 from errdiag._nan.provenance import Origin, ReplayStopped
 from errdiag._nan.suspects import Suspect
 from errdiag._nan.tracers import Tracers
-from errdiag._values.arrays import is_inexact, kind_of, size_of, to_host, widened
+from errdiag._values.arrays import kind_of, size_of
 from errdiag._values.non_finite import count_non_finite
 from errdiag._values.objects import Leaf, leaves_of
 
@@ -82,22 +81,18 @@ class Replay:
 
     def harmful_indices(self) -> list[Origin]:
         """The lookups out of range whose values reach a result of the step."""
-        from errdiag._checks.steps.jax_indices.disturb import Disturber
+        from errdiag._checks.steps.jax_indices.disturb import Disturber, harmful_indices
         from errdiag._nan.for_jax.interpreter import Interpreter
 
-        def digest(disturber: Disturber) -> bytes:
+        def results_under(disturber: Disturber) -> list[object]:
+            """The arrays and the loss: another Python number may be a time."""
             batch = self._timeline.rewind()
             with Interpreter(disturber, self._check_time).active():
                 results = self._run(batch)
-            return _digest(results)
+            return [v for (role, _), v in results.items() if role == "loss" or kind_of(v)]
 
         with self._failing_cleanly():
-            reference = digest(undisturbed := Disturber())
-            faults = undisturbed.faults.items()
-            harmful = [origin for line, origin in faults if digest(Disturber(line)) != reference]
-            if harmful and digest(Disturber()) != reference:
-                raise ReplayStopped("the step's results differ from one run to the next")
-        return harmful
+            return harmful_indices(results_under)
 
     def _trace(
         self, steps: Iterable[tuple[int | None, Any]], keys: Sequence[Key]
@@ -158,14 +153,3 @@ def spoiled_in(frames: Iterable[FrameType], *, only_the_loss: bool = False) -> l
     ]
     values = [leaf.value for leaf in sorted(leaves, key=lambda leaf: not is_named_loss(leaf.path))]
     return [value for value, n in zip(values, count_non_finite(values), strict=True) if any(n)]
-
-
-def _digest(results: dict[Key, object]) -> bytes:
-    """Of the arrays and the loss: another Python number may be a time."""
-    digest = hashlib.blake2b()
-    for (role, _), value in results.items():
-        if is_inexact(value) and (role == "loss" or kind_of(value)):
-            digest.update((widened(to_host(value)) + 0.0).tobytes())  # a masked value may be -0.0
-        elif kind_of(value) and getattr(getattr(value, "dtype", None), "kind", "") in ("i", "u"):
-            digest.update(to_host(value).tobytes())
-    return digest.digest()

@@ -66,6 +66,43 @@ def grad_and_an_optimizer():
     fit(spoiled(), backward=assign_gradients)
 
 
+def functional_loss(weights, x):
+    return (torch.func.functional_call(MODEL, weights, x) - 1).square().mean()
+
+
+def functionally(batches, gradients_of=torch.func.grad(functional_loss)):  # noqa: B008
+    weights = {name: weight.detach() for name, weight in MODEL.named_parameters()}
+    for x in batches:
+        gradients = gradients_of(weights, x)
+        weights = {name: weights[name] - 0.01 * gradients[name] for name in weights}
+
+
+def func_grad():
+    functionally(spoiled())
+
+
+def healthy_func_grad():
+    functionally(DataLoader(X, 4))
+
+
+def func_grad_of_each_sample():
+    each = torch.func.vmap(torch.func.grad(functional_loss), (None, 0))
+    functionally(spoiled(), lambda *given: {k: v.mean(0) for k, v in each(*given).items()})
+
+
+def healthy_slope_in_the_loss():
+    slope = torch.func.vmap(torch.func.grad(lambda x: MODEL(x).tanh().sum()))
+    fit(DataLoader(X, 4), before=lambda x: x + slope(x))
+
+
+def one_loss_for_each_sample():
+    optimizer = torch.optim.SGD(MODEL.parameters(), 0.01)
+    for x in spoiled():
+        MODEL(x).square().flatten().backward(torch.full((4,), 0.25))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def grad_alone():
     for x in spoiled():
         MODEL.weight.data -= 0.01 * torch.autograd.grad(loss_of(x), MODEL.weight)[0]

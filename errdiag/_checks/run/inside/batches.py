@@ -11,7 +11,6 @@ import itertools
 import marshal
 import math
 import sys
-import zlib
 from collections import Counter, UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +52,7 @@ class Batch(NamedTuple):
 
     def has(self, array: Any) -> bool:
         """Whether `array`, on the host, equals one that the loader delivered in it."""
-        return _is_plain(array) and _is_on_the_host(array) and _mark(array) in self.marks
+        return _is_plain(array) and getattr(array, "is_cpu", True) and _mark(array) in self.marks
 
 
 @dataclass
@@ -86,7 +85,7 @@ class Batches:
         self._is_fresh = False  # `source` has delivered since the last use
 
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
-        marks = tuple(map(_mark, filter(_is_on_the_host, _arrays(data))))
+        marks = tuple([_mark(array) for array in _arrays(data) if getattr(array, "is_cpu", True)])
         batch = Batch(source.delivered, indices, marks, source.name, source.loader)
         source.recent.append(batch)
         source.delivered += 1
@@ -104,7 +103,9 @@ class Batches:
     def use(self, *, has_gone_bad: bool = False) -> Batch | None:
         """The batch that the caller is about to train on. A bad one is worth a search."""
         other = self._interrupted
-        self._resume()
+        if other:
+            self._resume()
+        self._trained, self._interrupted, self._is_fresh = self.source, None, False
         if (source := self.source) is None:
             return None
         # Of two loaders in one step, it is the one whose batch has brought the NaN.
@@ -142,7 +143,6 @@ class Batches:
             is_doubtful = earlier is self._trained or last.is_exhausted
             if is_doubtful and (batch := _match(earlier, _callers())):
                 self.source = earlier if batch.number > earlier.used else last
-        self._trained, self._interrupted, self._is_fresh = self.source, None, False
 
     def finish(self) -> None:
         """Note that the batches used so far have been through an update."""
@@ -173,7 +173,9 @@ class Batches:
 
 
 def _expected(source: BatchSource) -> Batch:
-    newest, lags = source.delivered - 1, source.lags or [0]
+    if not source.lags:
+        return source.recent[-1]
+    newest, lags = source.delivered - 1, source.lags
     least = 0 if source.is_exhausted else min(lags)
     number = min(max(source.used + 1, newest - max(lags)), newest - least)
     return source.recent[max(number - newest - 1, -len(source.recent))]
@@ -247,12 +249,10 @@ def _is_plain(array: Any) -> bool:
         return array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
     if type(array).__module__ != "torch" or array.is_nested or array.is_meta or array.is_quantized:
         return False
-    is_strided = array.layout is sys.modules["torch"].strided
-    return is_strided and array.untyped_storage().nbytes() > 0  # FSDP frees its parameters
-
-
-def _is_on_the_host(array: Any) -> bool:
-    return bool(getattr(array, "is_cpu", True))
+    try:
+        return bool(array.untyped_storage().nbytes())  # FSDP frees its parameters
+    except RuntimeError:  # it has none: it is sparse, or one of `torch.func`'s
+        return False
 
 
 def _mark(array: Any) -> Mark:
@@ -270,4 +270,4 @@ def _mark(array: Any) -> Mark:
     else:  # in one operation, as every step pays for it
         stride = array.stride(0) if len(rest) == 1 else 1
         some = array.as_strided((-(-size // gap),), (gap * stride,))
-    return Mark(shape, zlib.crc32(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN
+    return Mark(shape, hash(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN

@@ -126,7 +126,8 @@ class Recorder:
 
     def progress(self) -> None:
         """Restart the clocks. A process that goes on has not died of what it last raised."""
-        self.train()
+        if not self.record.is_trainer:
+            self.train()
         self.pulse.slots[PROGRESS] += 1
         if self.record.death:
             self.record.death = self.record.dead_worker = None

@@ -71,6 +71,7 @@ class TorchLoaders:
         self._failed_in = 0  # that step
         self._outlives_failures = False
         self._workers: list[Any] = []
+        self._drawn: tuple[Any, Sequence[int]] = (None, ())  # the last keys, and as indices
         self._fetches = 0  # a dataset may read from a loader of its own
 
     def _install(self) -> None:
@@ -111,9 +112,8 @@ class TorchLoaders:
 
     def _on_drawn(self, keys: Any, iterator: Any) -> None:
         if (known := self._passes.get(iterator)) and known.is_map:
-            known.drawn[getattr(iterator, "_send_idx", 0)] = _as_indices(
-                keys, iterator._auto_collation
-            )
+            indices = _as_indices(keys, iterator._auto_collation)
+            known.drawn[getattr(iterator, "_send_idx", 0)], self._drawn = indices, (keys, indices)
 
     def _is_the_trainers(self) -> bool:
         return not (self._fetches or self._recorder.record.is_worker)
@@ -169,7 +169,10 @@ class TorchLoaders:
         if self._fetches > 1:
             return None
         pulse = self._recorder.pulse
-        pulse.batch = indices = _as_indices(keys, fetcher.auto_collation)
+        drawn, indices = self._drawn
+        pulse.batch = indices = (
+            indices if drawn is keys else _as_indices(keys, fetcher.auto_collation)
+        )
         is_only_iterated = type(keys) is tuple and not hasattr(fetcher.dataset, "__getitems__")
         may_mark = fetcher.auto_collation and (type(keys) is list or is_only_iterated)
         if may_mark and len(indices) == len(keys):
@@ -252,15 +255,17 @@ def _fetch_of(iterator: Any) -> Fetch:
 def _taken(known: _Pass, iterator: Any) -> Sequence[int]:
     """The indices of the task that has just been delivered, which the iterator has forgotten."""
     waiting = getattr(iterator, "_task_info", ())
-    task = next((task for task in known.drawn if task not in waiting), None)
-    return () if task is None else known.drawn.pop(task)
+    for task in known.drawn:
+        if task not in waiting:
+            return known.drawn.pop(task)
+    return ()
 
 
 def _as_indices(keys: Any, is_a_batch: bool) -> Sequence[int]:
     """Empty if the sampler yields keys of another kind."""
     try:
         keys = keys.tolist() if hasattr(keys, "tolist") else keys
-        are_several = isinstance(keys, list | range) or (is_a_batch and isinstance(keys, tuple))
+        are_several = isinstance(keys, (list, range)) or (is_a_batch and isinstance(keys, tuple))
         indices = list(map(operator.index, keys if are_several else [keys]))
     except TypeError:
         return ()

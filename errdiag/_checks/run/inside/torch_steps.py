@@ -84,15 +84,21 @@ class TorchSteps:
         builds_a_graph, inputs = arguments[2:4]
         torch = self._torch
         kinds = (torch.nn.Parameter,) if self._has_optimizer else (torch.nn.Parameter, torch.Tensor)
-        is_real = all(type(output) is torch.Tensor for output in outputs)  # and no compiler's
-        if is_real and not builds_a_graph and any(type(x) in kinds and x.is_leaf for x in inputs):
+        if _is_in_func_grad(torch):  # which always builds one, and wraps its tensors
+            outputs, is_for_weights = [_unwrapped(torch, output) for output in outputs], True
+        else:
+            is_for_weights = any(type(x) in kinds and x.is_leaf for x in inputs)
+            is_for_weights &= not builds_a_graph
+        if is_for_weights and all(type(x) is torch.Tensor for x in outputs):  # and no compiler's
             self._is_in_grad = True
-            self._enter(outputs)
+            with torch._C._DisableFuncTorch():
+                self._enter(outputs)
 
     def _after_grad(self, outcome: Any, *_: Any, **__: Any) -> None:
         if self._is_in_grad:
             self._is_in_grad = self._depth > 1
-            self._after_backward(outcome)
+            with self._torch._C._DisableFuncTorch():
+                self._after_backward(outcome)
 
     def _before_backward(self, tensors: Any = None, *_: Any, **__: Any) -> None:
         self._calls_backward |= not self._depth
@@ -106,10 +112,9 @@ class TorchSteps:
         steps.begin_update()
         self._recorder.pulse.slots[BACKWARDS] += 1
         self._has_gradients = self._takes_gradients = True
-        is_one = isinstance(tensors, list | tuple) and len(tensors) == 1
+        is_one = isinstance(tensors, (list, tuple)) and len(tensors) == 1
         loss: Any = tensors[0] if is_one else tensors
-        if isinstance(loss, self._torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
-            value = self._unscaled(getattr(loss, "_local_tensor", loss))
+        if (value := self._value_of(loss)) is not None:
             is_bad = type(value) is float and not math.isfinite(value)
             self._now().losses.append((value, steps.batches.use(has_gone_bad=is_bad)))
             if len(self._held[-1].losses) > _MOST_HELD_BACK:
@@ -119,8 +124,18 @@ class TorchSteps:
         for listener in self.before_backward:
             listener(loss)
 
-    def _unscaled(self, loss: Any) -> Any:
-        """A float if it is on the host. Any other could not be read without a wait."""
+    def _value_of(self, loss: Any) -> Any:
+        """Unscaled, and a float if it is on the host. Any other could not be read without a wait.
+
+        None unless it is one number, or one for each sample: a wider one is a layer's output.
+        """
+        if not (isinstance(loss, self._torch.Tensor) and loss.is_floating_point()):
+            return None
+        loss = getattr(loss, "_local_tensor", loss)
+        if (size := loss.numel()) != 1:
+            if loss.ndim != 1 or not size:
+                return None
+            loss = loss.detach().float().mean()
         scale = getattr(self._scaler(), "_scale", None)
         if scale is not None and scale.device == loss.device:
             loss = loss.detach() / scale
@@ -179,3 +194,16 @@ class TorchSteps:
         if spoiled is not None:
             self._steps.spoil(readings[-1], self.weights.name_of(spoiled), since=self._finite_after)
         self._finite_after = self._steps.count - 1
+
+
+def _is_in_func_grad(torch: Any) -> bool:
+    """In one `torch.func.grad`, which may be under a `vmap`."""
+    transforms = [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
+    return [name for name in transforms if name != "Vmap"] == ["Grad"] == transforms[-1:]
+
+
+def _unwrapped(torch: Any, tensor: Any) -> Any:
+    functorch = torch._C._functorch
+    while isinstance(tensor, torch.Tensor) and functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor

@@ -38,11 +38,11 @@ class Weights:
         if key not in self._canaries:
             held = (p for group in optimizer.param_groups for p in group["params"])
             small = (p for p in held if p.requires_grad and 0 < _size(p) <= _LARGEST_CANARY)
-            self._canaries[key] = next(small, None)
-        weight = self._canaries[key]
+            self._canaries[key] = next(((p, weakref.ref(p)) for p in small), (None, None))
+        weight, reference = self._canaries[key]
         if weight is None or not (local := _local(weight)).untyped_storage().nbytes():
             return None
-        return weakref.ref(weight), local.sum(dtype=self._torch.float32)
+        return reference, local.sum(dtype=self._torch.float32)
 
     def groups(self) -> list[dict[str, Any]]:
         return [group for groups in list(self._groups.values()) for group in groups]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from errdiag._nan.for_jax.hooks.primitives import CHOICES, INDEXING
 from errdiag._nan.for_jax.host import HostArray
 from errdiag._nan.for_jax.interpreter import Observer
 from errdiag._nan.for_jax.values import Primitive, Value
-from errdiag._nan.provenance import Origin
-from errdiag._values.arrays import is_inexact
+from errdiag._nan.provenance import Origin, ReplayStopped
+from errdiag._values.arrays import is_inexact, to_host, widened
 
 
 class Disturber(Observer):
@@ -51,6 +53,26 @@ class Disturber(Observer):
             return result
         host = HostArray.of(result)
         return host._replace(data=host.data | (past & (classes == 0))).to_device()
+
+
+def harmful_indices(results_under: Callable[[Disturber], Iterable[Any]]) -> list[Origin]:
+    """The lookups out of range whose values reach a result. It runs the step once for each."""
+
+    def digest(disturber: Disturber) -> bytes:
+        digest = hashlib.blake2b()
+        for value in results_under(disturber):
+            if is_inexact(value):
+                digest.update((widened(to_host(value)) + 0.0).tobytes())  # masked, it may be -0.0
+            elif getattr(getattr(value, "dtype", None), "kind", "") in ("i", "u"):
+                digest.update(to_host(value).tobytes())
+        return digest.digest()
+
+    reference = digest(undisturbed := Disturber())
+    faults = undisturbed.faults.items()
+    harmful = [origin for line, origin in faults if digest(Disturber(line)) != reference]
+    if harmful and digest(Disturber()) != reference:
+        raise ReplayStopped("the step's results differ from one run to the next")
+    return harmful
 
 
 def _mark(result: Any) -> Any:

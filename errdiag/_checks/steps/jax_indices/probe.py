@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -66,7 +66,7 @@ class Probe:
             if equation.primitive.name in _OF_INTEREST
         )
 
-    def __call__(self, operands: Sequence[Any]) -> Extremes:
+    def __call__(self, operands: Sequence[Any] | Mapping[int, Any]) -> Extremes:
         """By the number of the place. The values are not waited for."""
         extremes: Extremes = self._compiled(operands)
         return extremes

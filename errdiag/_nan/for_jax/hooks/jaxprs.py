@@ -188,15 +188,15 @@ def bind_as_written(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 def compile_pruned(
     function: Callable[..., Any], operands: Sequence[Any]
-) -> tuple[Callable[[Sequence[Any]], Any], int]:
-    """`function`, compiled to be passed only the operands that it uses; and how many those are."""
+) -> tuple[Callable[[Any], Any], list[int]]:
+    """`function`, compiled to be passed only the operands that it uses; and their positions."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
     jaxpr, used = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     compiled = jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, closed.consts)))
     positions = [at for at, operand in enumerate(operands) if operand is not None]
     needed = list(itertools.compress(positions, used))
     tree = jax.tree.structure(shapes)
-    return lambda given: tree.unflatten(compiled(*(given[at] for at in needed))), len(needed)
+    return lambda given: tree.unflatten(compiled(*(given[at] for at in needed))), needed
 
 
 def weakly_typed(array: Any) -> Any:

@@ -3,6 +3,7 @@
 - `compiled`, `eager`: the hooks that see each call
 - `outline`, `programs`: what a called program does, and what its arrays are named
 - `training`: which calls make a step, and the sampled checks, which `checks` passes on
+- `indices`: those out of range that spoil no value
 - `rates`: the learning rate of optax, for the curves
 - `tape`, `inquest`, `rows`: running a step that went bad again, for its line and its sample
 """

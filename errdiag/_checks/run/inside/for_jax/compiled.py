@@ -161,7 +161,7 @@ class _Calls:
             program.names = names_of(operands, attempt.source, *attempt.arguments[:2])
         attempt.function.add(_Variant(form, _shapes(operands), program))
         if attempt.call:
-            attempt.call.program = program
+            self.training.correct(attempt.call, program, operands)
         else:
             attempt.call = self.training.before(program, operands)
         return program

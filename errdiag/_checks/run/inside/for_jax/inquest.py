@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,8 @@ from errdiag._checks.steps.judge import Spoiled
 from errdiag._core.failure import Failure
 from errdiag._core.text import duration, one_line
 from errdiag._nan.numpy_events import NumPyEvents
-from errdiag._nan.provenance import ReplayStopped
+from errdiag._nan.provenance import Origin, ReplayStopped
+from errdiag._nan.sites import Site
 from errdiag._nan.tracers import Tracers
 from errdiag._values.objects import Leaf
 
@@ -39,6 +40,7 @@ _SECONDS_IN_A_TRIAL = 1800.0
 _OUTSIDE = "Guard the update against a division by 0, or compile it for errdiag to find its line."
 
 Step = list[Ran]  # the calls of one
+Test = Callable[[Sequence[Any]], bool]  # whether a call has the fault with these operands
 
 
 class Inquest:
@@ -84,8 +86,51 @@ class Inquest:
         is_whole = not any(local.is_gone(v) or local.spans_processes(v) for v in operands)
         if is_trial and is_whole and call.program.run:
             with self._stage("row"):
-                self._narrow(ran, None, may_raise=True)
+                self._narrow(ran, None, self._spoils(ran, may_raise=True))
         return self._fault
+
+    def of_index(
+        self, call: TapedCall, site: Site, highest: int, used: Sequence[int], is_bad: Test
+    ) -> RunFault | None:
+        """None if the bad index at `site` is masked. It comes from the `used` operands."""
+        findings = Findings(self._recorder.plan.depth)
+        self._deadline = time.monotonic() + self._seconds
+        try:
+            with replay.unnoticed():
+                ran = self._played(call)
+                here = (
+                    o for o in self._harmful_indices(ran) if o.site and o.site.line == site.line
+                )
+                if (origin := next(here, None)) is None:
+                    return None
+        except (ReplayStopped, Exception) as error:
+            failure = findings.suspect_index(site, highest, _why(error))
+            samples = list(call.batch.indices) if call.batch else []
+            return RunFault(failure=failure, time=time.time(), step=call.step, samples=samples)
+        fields = [call.program.names[at] for at in ran.batch_places if at in used]
+        failure = findings.harmful_index(origin)
+        with self._stage("row"):
+            failure = replace(failure, field=fields[0] if len(fields) == 1 else None)
+            self._fault = self._placed(failure, ran._replace(outputs=()))
+            self._narrow(ran, None, is_bad)
+        return self._fault
+
+    def _played(self, call: TapedCall) -> Ran:
+        if call not in self._tape.calls:
+            raise ReplayStopped(self._tape.lapse or "the step was not kept")
+        return next(r for r in replay.played(self._tape.calls, self._check_time) if r.call is call)
+
+    def _harmful_indices(self, ran: Ran) -> list[Origin]:
+        from errdiag._checks.steps.jax_indices.disturb import Disturber, harmful_indices
+        from errdiag._nan.for_jax.interpreter import Interpreter
+
+        operands = replay.on_one_device(ran.call.program, ran.operands)
+
+        def results_under(disturber: Disturber) -> Sequence[Any]:
+            with Interpreter(disturber, self._check_time).active():
+                return replay.interpreted(ran.call.program, operands)
+
+        return harmful_indices(results_under)
 
     def _search(self, first: int, is_spoiled: bool) -> None:
         calls = replay.played(self._tape.calls, self._check_time)
@@ -144,7 +189,7 @@ class Inquest:
         finally:
             with self._stage("row"):
                 donor = next((r for r in healthy or () if r.call.program is ran.call.program), None)
-                self._narrow(ran, donor)
+                self._narrow(ran, donor, self._spoils(ran))
 
     def _trace(self, ran: Ran) -> Failure:
         self._deadline = time.monotonic() + self._seconds
@@ -200,25 +245,32 @@ class Inquest:
         bad = next((at for at, value in enumerate(losses) if not math.isfinite(value)), len(losses))
         return max(bad - (not is_forward), 0) if len(losses) == updates else 0
 
-    def _narrow(self, ran: Ran, healthy: Ran | None, *, may_raise: bool = False) -> None:
+    def _spoils(self, ran: Ran, *, may_raise: bool = False) -> Test:
+        is_alone = any(map(local.spans_processes, ran.operands))
+
+        def is_bad(operands: Sequence[Any]) -> bool:
+            if is_alone:
+                return bool(self._spoiled(self._unwatched(ran.call, operands)))
+            with contextlib.suppress(*[Exception] * may_raise):
+                outputs = replay.run(ran.call.program, operands)
+                return bool(self._spoiled(Ran(ran.call, operands, outputs)))
+            return True
+
+        return is_bad
+
+    def _narrow(self, ran: Ran, healthy: Ran | None, test: Test) -> None:
         assert self._fault
         fault, program = self._fault, ran.call.program
         rows = self._rows(ran, len(fault.samples) or None)
         if not program.outline.has_gradient or rows is None:
             return
         donor = healthy and self._rows(healthy, len(rows))
-        is_alone = any(map(local.spans_processes, ran.operands))
         first = ran.operands[next(iter(rows.arrays))]
         count = len(rows) * sum(p.size for p in local.pieces(first)) // first.size
 
         def is_bad(arrays: dict[int, Any]) -> bool:
             self._check_time()
-            operands = [arrays.get(at, value) for at, value in enumerate(ran.operands)]
-            if is_alone:
-                return bool(self._spoiled(self._unwatched(ran.call, operands)))
-            with contextlib.suppress(*[Exception] * may_raise):
-                return bool(self._spoiled(Ran(ran.call, operands, replay.run(program, operands))))
-            return True
+            return test([arrays.get(at, value) for at, value in enumerate(ran.operands)])
 
         guilty = guilty_rows(
             rows, count, donor if donor and rows.can_take_from(donor) else None, is_bad
@@ -307,10 +359,14 @@ class Inquest:
             with replay.unnoticed():
                 yield
         except (ReplayStopped, Exception) as error:
-            reason = f"{one_line(str(error)):.200}"
-            if not isinstance(error, ReplayStopped):
-                reason = f"the replay failed with {type(error).__name__}: {reason}"
-            self._recorder.not_checked(f"The {sought} that made the step go bad: {reason}.")
+            self._recorder.not_checked(f"The {sought} that made the step go bad: {_why(error)}.")
+
+
+def _why(error: BaseException) -> str:
+    reason = f"{one_line(str(error)):.200}"
+    if isinstance(error, ReplayStopped):
+        return reason
+    return f"the replay failed with {type(error).__name__}: {reason}"
 
 
 def _in_an_eager_update(weight: str) -> Failure:

@@ -13,6 +13,7 @@ import jax
 
 from errdiag._checks.run.inside.batches import Batch
 from errdiag._checks.run.inside.for_jax import checks, local
+from errdiag._checks.run.inside.for_jax.indices import Indices
 from errdiag._checks.run.inside.for_jax.programs import CompiledProgram
 from errdiag._checks.run.inside.for_jax.tape import Tape, TapedCall
 from errdiag._checks.run.inside.for_jax.verdicts import HeldBack, State, StateChecks
@@ -43,6 +44,7 @@ class JaxSteps:
     def __init__(self, recorder: Recorder, steps: Steps) -> None:
         self._recorder, self._steps = recorder, steps
         self.hooks = recorder.hooks("The steps of JAX and their losses")
+        self._of_indices = recorder.hooks("Indices out of range").guarded(self._look)
         self._begin()
         recorder.on_fork.append(self._begin)
         recorder.on_flush.append(self.hooks.guarded(self._flush))
@@ -50,6 +52,7 @@ class JaxSteps:
     def _begin(self) -> None:
         self._tape = Tape()
         self._verdicts = StateChecks(self._recorder, self._steps, self._tape)
+        self._indices = Indices(self._recorder, self._verdicts.inquest)
         self._lock = threading.RLock()
         self._looker: int | None = None  # the thread that is running JAX for us
         self._under_way: dict[TapedCall, Sequence[Any]] = {}  # with their operands
@@ -98,7 +101,14 @@ class JaxSteps:
             if program.jaxpr is not None and not steps.is_spoiled:
                 self._tape.begin(call, operands)
             self._under_way[call], self._failed = operands, None
+            self._of_indices(self._indices.hold, call, operands)
             return call
+
+    def correct(self, call: TapedCall, program: CompiledProgram, operands: Sequence[Any]) -> None:
+        """JAX has compiled the function anew for a call that had begun."""
+        with self._lock:
+            call.program = program
+            self._of_indices(self._indices.hold, call, operands)
 
     def _batch_of(self, program: CompiledProgram, operands: Sequence[Any]) -> Batch | None:
         """The first use of a loader shows how far it reads ahead, also onto the devices."""
@@ -132,6 +142,7 @@ class JaxSteps:
     def abandon(self, call: TapedCall, error: BaseException | None = None) -> None:
         """The call has raised, or was none of a step."""
         operands = self._under_way.pop(call, ())
+        self._indices.drop(call)
         if isinstance(error, Exception):
             self._failed = id(error), call, list(map(_weakly, operands))
 
@@ -211,6 +222,7 @@ class JaxSteps:
             return
         try:
             if not self._under_way:
+                self._of_indices(self._indices.check)
                 self._look(self._verdicts.check, is_between_steps=not self._gradients)
         finally:
             self._lock.release()

@@ -99,13 +99,13 @@ class StateChecks:
             if not any(map(any, local.non_finite(outputs))):
                 return
         self._replays += 1
-        self._traced = self._inquest().of_eager(call, operands, outputs)
+        self._traced = self.inquest().of_eager(call, operands, outputs)
 
     def examine_exception(
         self, call: TapedCall, operands: Sequence[Any], fault: RunFault
     ) -> RunFault:
         """`fault`, with the samples of the call that raised, and in a trial its guilty row."""
-        found: RunFault = self._inquest().of_exception(call, operands, fault, self._is_tracing)
+        found: RunFault = self.inquest().of_exception(call, operands, fault, self._is_tracing)
         return found
 
     def check(self, *, is_between_steps: bool) -> None:
@@ -127,7 +127,7 @@ class StateChecks:
         try:
             if is_news and (self._tape.calls or self._tape.lapse):
                 first = bad.step if bad else None
-                traced = self._inquest().of_tape(self._finite_after + 1, first, bool(spoiled))
+                traced = self.inquest().of_tape(self._finite_after + 1, first, bool(spoiled))
                 self._traced = traced or self._traced
         finally:
             self._publish(readings, spoiled)
@@ -173,7 +173,7 @@ class StateChecks:
                 failure = replace(failure, context={"poisoned": spoiled[1], **failure.context})
             recorder.add_fault(NON_FINITE, replace(traced, failure=failure, count=known.count))
 
-    def _inquest(self) -> Any:
+    def inquest(self) -> Any:
         from errdiag._checks.run.inside.for_jax.inquest import Inquest
 
         return Inquest(self._recorder, self._steps, self._tape, self._judged, self._is_tracing)
