@@ -46,7 +46,8 @@ def _overhead(name: str, script: str, steps: int) -> Row:
 
     plain = [sys.executable, script, str(steps)]
     ours = Job(name, [ERRDIAG, "run", "--", *plain], saw_all)
-    return Row(ours, [(Job("the plain command", plain, has_the_same_weights), 1.05)], repeats=15)
+    peer = Job("the plain command", plain, has_the_same_weights)
+    return Row(ours, [(peer, 1.05)], repeats=7, takes_turns=True)
 
 
 def growth(scratch: Path, scale: float) -> Iterator[Growth]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 ERRDIAG = str(Path(sys.executable).with_name("errdiag"))
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
 
 # A child starts with its parent's peak memory on record, so a small process does the measuring.
 _MEASURE = """
@@ -49,15 +50,19 @@ class Job:
             process = subprocess.run(
                 [sys.executable, "-S", "-c", _MEASURE, figures.name, *map(str, self.command)],
                 cwd=folder,
-                env={**os.environ, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"},
+                env=os.environ | ENVIRONMENT,
                 capture_output=True,
                 text=True,
             )
             code, seconds, peak = figures.read().split()
-        run = Run(int(code), process.stdout, float(seconds), int(peak))
+        return self.verified(
+            Run(int(code), process.stdout, float(seconds), int(peak)), process.stderr
+        )
+
+    def verified(self, run: Run, stderr: str) -> Run:
         if not self.is_right(run):
-            output = process.stdout[-1500:] + process.stderr[-1500:]
-            raise SystemExit(f"{self.name} gave a wrong answer (exit {code}):\n{output}")
+            output = run.stdout[-1500:] + stderr[-1500:]
+            raise SystemExit(f"{self.name} gave a wrong answer (exit {run.exit_code}):\n{output}")
         return run
 
 
@@ -68,6 +73,7 @@ class Row:
     ours: Job
     peers: Sequence[tuple[Job, float | None]]
     repeats: int = 3  # more for a short job, or a ratio that is close to its limit
+    takes_turns: bool = False  # see turns.py; for long jobs that differ by a few per cent
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(500, 96)(tokens)
-        for _ in range(2):
+        for _ in range(3):
             x += nn.SelfAttention(4)(nn.LayerNorm()(x))
             x += nn.Dense(96)(nn.relu(nn.Dense(384)(nn.LayerNorm()(x))))
         return nn.Dense(500)(x)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import Growth, Row
+from turns import in_turns
 
 import errdiag
 
@@ -34,7 +35,8 @@ def compare(row: Row, scratch: Path, repeats: int | None) -> Iterator[Line]:
     jobs = [row.ours, *(peer for peer, _ in row.peers)]
     # The machine drifts, so a ratio is taken within a round, and every other round is reversed.
     orders = itertools.islice(itertools.cycle((1, -1)), repeats or row.repeats)
-    rounds = [[job.run(scratch).seconds for job in jobs[::way]][::way] for way in orders]
+    race = in_turns if row.takes_turns else lambda jobs, folder: [job.run(folder) for job in jobs]
+    rounds = [[run.seconds for run in race(jobs[::way], scratch)][::way] for way in orders]
     ours, *theirs = zip(*rounds, strict=True)
     for (peer, limit), times in zip(row.peers, theirs, strict=True):
         ratios = sorted(map(operator.truediv, ours, times))
