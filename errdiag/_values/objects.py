@@ -96,6 +96,11 @@ class Walk:
             holder, path, self._is_in_a_library = self._waiting.popleft()
             self._enter(holder, path, 0)
 
+    def take(self, leaves: list[Leaf]) -> None:
+        """Arrays that need no visit."""
+        self.leaves += leaves
+        self._with_arrays.update([id(leaf.value) for leaf in leaves])
+
     def has_array(self, value: Any) -> bool:
         """Whether a value that was visited is an array, or leads to one."""
         return id(value) in self._with_arrays

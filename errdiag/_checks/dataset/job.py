@@ -41,6 +41,8 @@ class Job:
             # glibc would hand each image's buffers back to the kernel, and fault them in again.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+            # Larger ones, such as a step's activations, then come back 2 MiB at a time.
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         }
         return {**defaults, **os.environ, SCANNING_VARIABLE: "1"}
 

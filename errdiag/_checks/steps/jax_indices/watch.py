@@ -54,7 +54,8 @@ class JaxWatch:
             return [
                 Suspicion(Site.of([*probe.places[at].frames(), *frames]), -int(below), int(above))
                 for probe, extremes, frames in self.pending
-                for at, (below, above) in jax.device_get(extremes).items()
+                for at, pair in extremes.items()
+                for below, above in [pair.tolist()]
                 if below or above
             ]
         except Exception as error:

@@ -15,6 +15,7 @@ from errdiag._checks.steps.rollback.snapshot import RandomState, Snapshot
 from errdiag._values.arrays import kind_of
 from errdiag._values.non_finite import surely_finite
 from errdiag._values.objects import Leaf, Walk, holder_kind, leaves_of
+from errdiag._values.pytrees import PytreeNames
 
 Advance = Callable[[Any, Any], Any]  # from a state and a batch to the next state
 
@@ -61,6 +62,7 @@ class Timeline:
         self.loose: list[Leaf] = []  # the numbers in the variables that hold no array
         self._caveats: dict[str, None] = {}
         self._advance = advance
+        self._names = PytreeNames()
         # A weight is named after the first variable that leads to it: a model before its trainer.
         roots = find_roots(step, state, dataset)
         self._roots = sorted(roots, key=lambda root: holder_kind(root.get()) == "library")
@@ -87,7 +89,7 @@ class Timeline:
 
     def leaves(self) -> list[Leaf]:
         """The numbers of the state, and of each variable that holds an array."""
-        return self._walk().leaves
+        return self._walk(self._names.leaves_of(self.state)).leaves
 
     def holders(self) -> list[Any]:
         """The objects that those numbers lie in."""
@@ -196,9 +198,13 @@ class Timeline:
                 gradient.zero_()
             self._take_copy()
 
-    def _walk(self) -> Walk:
+    def _walk(self, of_the_state: list[Leaf] | None = None) -> Walk:
         walk = Walk(self._left_out)
-        walk.visit(self.state, "state")
+        if of_the_state:
+            walk.take(of_the_state)
+        else:
+            walk.visit(self.state, "state")
+            self._names.learn(self.state, walk.leaves)
         self._plain_roots, self.loose = [], []
         for root in self._roots:
             start = len(walk.leaves)
