@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -94,23 +95,20 @@ class Inquest:
     ) -> RunFault | None:
         """None if the bad index at `site` is masked. It comes from the `used` operands."""
         findings = Findings(self._recorder.plan.depth)
+        samples = list(call.batch.indices) if call.batch else []
+        found = functools.partial(RunFault, time=time.time(), step=call.step, samples=samples)
         self._deadline = time.monotonic() + self._seconds
         try:
             with replay.unnoticed():
                 ran = self._played(call)
-                here = (
-                    o for o in self._harmful_indices(ran) if o.site and o.site.line == site.line
-                )
-                if (origin := next(here, None)) is None:
-                    return None
+                harmful = {o.site.line: o for o in self._harmful_indices(ran) if o.site}
         except (ReplayStopped, Exception) as error:
-            failure = findings.suspect_index(site, highest, _why(error))
-            samples = list(call.batch.indices) if call.batch else []
-            return RunFault(failure=failure, time=time.time(), step=call.step, samples=samples)
-        fields = [call.program.names[at] for at in ran.batch_places if at in used]
-        failure = findings.harmful_index(origin)
+            return found(failure=findings.suspect_index(site, highest, _why(error)))
+        if site.line not in harmful:
+            return None
+        self._fault = found(failure=findings.harmful_index(harmful[site.line]))
         with self._stage("row"):
-            failure = replace(failure, field=fields[0] if len(fields) == 1 else None)
+            failure = replace(self._fault.failure, field=_field_of(ran, used, is_bad))
             self._fault = self._placed(failure, ran._replace(outputs=()))
             self._narrow(ran, None, is_bad)
         return self._fault
@@ -360,6 +358,16 @@ class Inquest:
                 yield
         except (ReplayStopped, Exception) as error:
             self._recorder.not_checked(f"The {sought} that made the step go bad: {_why(error)}.")
+
+
+def _field_of(ran: Ran, used: Sequence[int], is_bad: Test) -> str | None:
+    """The first of the batch's arrays that takes the bad index away if it is 0."""
+    for at in sorted(set(ran.batch_places).intersection(used)):
+        operands = list(ran.operands)
+        operands[at] = jax.numpy.zeros_like(operands[at])
+        if not is_bad(operands):
+            return ran.call.program.names[at]
+    return None
 
 
 def _why(error: BaseException) -> str:
