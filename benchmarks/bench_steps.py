@@ -45,8 +45,8 @@ def rows(scratch: Path, scale: float) -> Iterator[Row]:
         return Job(name, command, lambda run: run.exit_code == 0 and agrees(float(run.stdout)))
 
     scan = Job(f"{steps} donating steps of a six-layer transformer", SCAN, scanned_all)
-    yield Row(scan, [(loop("a plain loop"), 1.1)], repeats=7, takes_turns=True)
-    yield Row(scan, [(loop("the loop under checkify", "checkify"), None)])
+    yield Row(scan, [(loop("a plain loop"), 1.1)], repeats=5, takes_turns=True)
+    yield Row(scan, [(loop("the loop under checkify", "checkify"), None)], repeats=1)
 
 
 def replay_cost() -> Iterator[str]:
