@@ -288,8 +288,9 @@ def _wait_for(results: dict[Key, object]) -> Exception | None:
     """Devices work behind Python's back, and an error of theirs must not hit the next step."""
     try:
         arrays: list[Any] = [value for value in results.values() if kind_of(value) == "jax"]
-        for array in [array for array in arrays if not array.is_deleted()]:
-            array.block_until_ready()
+        for array in arrays:
+            if not array.is_deleted():
+                array.block_until_ready()
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
             torch.cuda.synchronize()

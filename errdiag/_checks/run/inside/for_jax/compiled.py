@@ -158,7 +158,8 @@ class _Calls:
             lanes=len(operands[0]) if attempt.is_pmap() and np.ndim(operands[0]) else 1,
         )
         if outline.has_gradient or self.training.awaits_update:
-            program.names = names_of(operands, attempt.source, *attempt.arguments[:2])
+            args, kwargs, _ = attempt.arguments
+            program.names = names_of(operands, attempt.source, args, kwargs)
         attempt.function.add(_Variant(form, _shapes(operands), program))
         if attempt.call:
             self.training.correct(attempt.call, program, operands)

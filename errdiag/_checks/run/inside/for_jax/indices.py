@@ -92,6 +92,7 @@ class Indices:
             return
         topic, is_trial = f"out-of-bounds {where}", recorder.plan.is_trial
         tested = self._tested[where]
+        most = _MOST_TESTS_IN_A_TRIAL if is_trial else _MOST_TESTS
         if known := recorder.record.faults.get(topic):
             if above and known.count < _MOST_COUNTED:
                 recorder.add_fault(topic, replace(known, count=known.count + 1))
@@ -100,9 +101,7 @@ class Indices:
                 f"Whether the negative indices out of range at {where} are masked. "
                 "`errdiag run --steps N` tests that."
             )
-        elif (below, above) in tested or len(tested) >= (
-            _MOST_TESTS_IN_A_TRIAL if is_trial else _MOST_TESTS
-        ):
+        elif (below, above) in tested or len(tested) >= most:
             recorder.not_checked(
                 f"Whether the indices out of range at {where} are masked in every step. They "
                 "were in each step that was tested."
