@@ -65,7 +65,7 @@ class Csv(Text):
             fault = self._undecodable(number, text)
             if fields > width and config.on_bad_lines == "error" and not config.usecols:
                 message = f"line {number} has {fields} fields in place of {width}"
-                fault = ReadFault(csv.Error(message), message=message)
+                fault = ReadFault(ValueError(message), message=message)
             yield RowText(number, text, fault)
 
     def _records(self, file: Iterable[bytes]) -> Iterator[tuple[int, bytes, int]]:

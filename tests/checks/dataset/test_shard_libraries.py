@@ -52,6 +52,7 @@ def test_hugging_face_csv(start, end):
     assert places(report) == [(30 + row, "1.csv", row) for row in (5, 7, 11, 20, 29)]
     messages = {item.row: item.message for f in report.findings for item in f.items}
     assert messages[5] == "line 8 has 3 fields in place of 2"
+    assert [f.category for f in report.findings if "3 fields" in f.message] == ["data"]
     assert [messages[row].split(":")[0] for row in (7, 11, 29)] == ["line 10", "line 14", "line 33"]
     assert (report.checked, report.complete) == (60, True)
 
