@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import tarfile
 from collections.abc import Callable
 from typing import Any
 
 from errdiag._core.failure import Failure
+from errdiag._probes.import_hooks import when_imported
+from errdiag._values.classes import has_base
 
 _BLOCK, _RECORD = tarfile.BLOCKSIZE, tarfile.RECORDSIZE
 _NEXT = tarfile.TarFile.next
@@ -22,14 +23,31 @@ def watch_tars(report: Callable[[Failure, str | None], None]) -> None:
         is_under_way = not archive._loaded and archive.mode == "r"
         member = _NEXT(archive)
         if member is None and is_under_way:
-            with contextlib.suppress(Exception):  # whoever reads on will meet it too
+            inner = getattr(archive.fileobj, "fileobj", None)
+            source = getattr(inner, "fileobj", inner)
+            try:
                 if failure := _false_end(archive):
-                    inner = getattr(archive.fileobj, "fileobj", None)
-                    name = archive.name or getattr(getattr(inner, "fileobj", inner), "name", None)
+                    name = archive.name or getattr(source, "name", None)
                     report(failure, name if isinstance(name, str) else None)
+            except Exception:  # training reads no further, but does learn of a failed command
+                if has_base(source, "webdataset", "Pipe"):
+                    raise
         return member
 
     tarfile.TarFile.next = next_member  # type: ignore[method-assign,assignment]
+    when_imported("webdataset.gopen", lambda gopen: setattr(gopen.Pipe, "read", _read_pipe))
+
+
+def _read_pipe(pipe: Any, size: int | None = -1) -> Any:
+    """Raises a command's failure after its last byte.
+
+    WebDataset raises it as soon as the command has exited, which may be at any row still in the
+    pipe, or after the last.
+    """
+    data = pipe.stream.read(size)
+    if size is None or size < 0 or (size and not data):
+        pipe.wait_for_child()
+    return data
 
 
 def _false_end(archive: Any) -> Failure | None:

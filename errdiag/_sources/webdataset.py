@@ -10,7 +10,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from errdiag._core.items import Address
@@ -213,7 +213,8 @@ class _TarFile(ShardFile):
         if last is not None and not is_partial:
             yield last
         yield from repeated
-        yield from [fault for fault in faults if fault.is_of_the_file][:1]
+        for fault in [fault for fault in faults if fault.is_of_the_file][:1]:
+            yield replace(fault, message=_plain_message(fault.error))
 
     def run(self, rows: Iterator[Any]) -> Iterator[Any]:
         return self._parts.chain(self._stages, map(copy.copy, rows))
@@ -227,6 +228,19 @@ class _TarFile(ShardFile):
     def key_of(self, row: Any) -> str | None:
         key = row.get("__key__") if isinstance(row, dict) else None
         return None if key is None else str(key)
+
+
+def _plain_message(error: BaseException) -> str | None:
+    """Without the stream and the URL, which WebDataset adds to an error's arguments."""
+    stream = next((part for part in error.args[1:] if hasattr(part, "read")), None)
+    if stream is None or getattr(error, "errno", None):
+        return None
+    if has_base(stream, "webdataset", "Pipe") and stream.status not in (
+        None,
+        *stream.ignore_status,
+    ):
+        return f"the command that fetches it exited with status {stream.status}"
+    return str(error.args[0]).partition(" @ <")[0]
 
 
 def _is_mix(dataset: Any) -> bool:

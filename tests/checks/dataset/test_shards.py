@@ -235,6 +235,36 @@ def test_an_endless_stream_says_to_use_a_limit(errdiag, source):
     assert scan(source, limit=2000).checked == 2000
 
 
+@pytest.mark.parametrize("ending", ["exit 3", "exec >&-; sleep 0.2; exit 3"])
+def test_a_command_fails_after_its_last_byte_whenever_it_exits(ending):
+    write_tars(bad={8})
+    cut_tar("1.tar", 4, inside=True)
+    cut_tar("2.tar", 6)
+    os.truncate("3.tar", 0)
+    scan(
+        DECODED.replace("{0..3}.tar", f"pipe:cat {{0..3}}.tar; {ending}"), repair_list="repairs.csv"
+    )
+    failed = "the command that fetches it exited with status 3"
+    assert sorted(
+        (row["file"].split()[1], row["row"], row["message"] == failed)
+        for row in repairs()
+        if row["rule"] == "exception"
+    ) == [
+        ("0.tar;", "8", False),
+        ("0.tar;", "9", True),
+        ("1.tar;", "4", True),
+        ("2.tar;", "5", True),
+        ("3.tar;", "", True),
+    ]
+
+
+def test_a_cut_tar_has_the_readers_own_words():
+    write_tars()
+    cut_tar("1.tar", 4, inside=True)
+    (finding,) = [f for f in scan(DECODED).findings if f.rule == "exception"]
+    assert finding.message == "unexpected end of data"
+
+
 def test_a_remote_file_is_opened_again(monkeypatch):
     if not shutil.which("curl"):
         pytest.skip("WebDataset fetches with curl")

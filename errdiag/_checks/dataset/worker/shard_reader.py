@@ -28,11 +28,11 @@ def failure_of(fault: ReadFault, examiner: Examiner) -> Failure:
     if fault.is_of_the_file and failure.rule != "break-request":
         hint = None if fault.handling else _FILE_HINT
         failure = dataclasses.replace(failure, kind="of a file", hint=hint)
-    if fault.message:  # the frames that parsed it again are not those that training fails in
-        message = clip(fault.message, MESSAGE_LIMIT)
-        failure = dataclasses.replace(
-            failure, message=message, locations=(), cause=None, hint=_ROW_HINT
-        )
+    if fault.message:
+        failure = dataclasses.replace(failure, message=clip(fault.message, MESSAGE_LIMIT))
+    if fault.message and not fault.is_of_the_file:
+        # The frames that parsed the line again are not those that training fails in.
+        failure = dataclasses.replace(failure, locations=(), cause=None, hint=_ROW_HINT)
     if fault.handling and fault.cuts_short:  # an error whatever the handler, as by shard
         message = f"the rest of the file cannot be read: {failure.message}"
         return Failure("short-shard", message, kind="unreadable")
