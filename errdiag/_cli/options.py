@@ -5,9 +5,6 @@ from __future__ import annotations
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
-import typer
-
-from errdiag._cli.completion import VALUES
 from errdiag._settings import SECTIONS
 from errdiag._settings.setting import Panel, Setting, settings_of
 from errdiag.errors import ConfigError
@@ -18,6 +15,10 @@ _UNTABLED = "error_handling"
 
 def flag(name: str, metavar: str | None, panel: Panel | None, text: str) -> Any:
     """An option, to stand in `Annotated`."""
+    import typer  # only once a signature is read, which `run --` does not wait for
+
+    from errdiag._cli.completion import VALUES
+
     heading = panel.value if panel else None
     return typer.Option(
         *name.split(),
@@ -26,6 +27,13 @@ def flag(name: str, metavar: str | None, panel: Panel | None, text: str) -> Any:
         rich_help_panel=heading,
         autocompletion=VALUES.get(name),
     )
+
+
+def argument(metavar: str, text: str) -> Any:
+    """A positional argument, to stand in `Annotated`."""
+    import typer
+
+    return typer.Argument(metavar=metavar, help=text)
 
 
 def declare_flags(

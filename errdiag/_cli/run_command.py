@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
 from errdiag._cli.job_monitor import JobMonitor
-from errdiag._cli.options import flag
+from errdiag._cli.options import argument, flag
 from errdiag._cli.runner import Invocation, check_command
 from errdiag._core.report import Report
 from errdiag._settings.setting import Panel
@@ -19,9 +17,7 @@ _TRACE += "command a second time, except under JAX."
 @check_command("run", "run", "error_handling", monitor=JobMonitor)
 def run_command(
     call: Invocation,
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="Any training command, unchanged.")
-    ],
+    command: Annotated[list[str], argument("-- COMMAND...", "Any training command, unchanged.")],
     steps: Annotated[
         int | None, flag("--steps", "N", Panel.TRIAL, "A preflight: end the job after N steps.")
     ] = None,

@@ -35,23 +35,35 @@ class Invocation:
     output: Output
 
 
+class CheckCommand:
+    """A command that can be called with its arguments by name, or be given to the parser."""
+
+    def __init__(
+        self, name: str, sections: tuple[str, ...], monitor: type[TerminalMonitor], check: Check
+    ) -> None:
+        self._check, self._sections = check, (*sections, "gate")
+        self._run = functools.partial(_run, name, self._sections, check, monitor)
+
+    def __call__(self, **values: Any) -> int:
+        _, target, *_ = inspect.signature(self._check).parameters
+        return self._run(values.pop(target), **values)
+
+    def with_flags(self) -> Callable[..., int]:
+        _, *own = inspect.signature(self._check, eval_str=True).parameters.values()
+        _, *shared, _ = inspect.signature(self._run, eval_str=True).parameters.values()
+        called = functools.wraps(self._check)(lambda **values: self(**values))
+        declare_flags(called, own, self._sections, shared)
+        return called
+
+
 def check_command(
-    command: str, *sections: str, monitor: type[TerminalMonitor] = TerminalMonitor
-) -> Callable[[Check], Callable[..., int]]:
+    name: str, *sections: str, monitor: type[TerminalMonitor] = TerminalMonitor
+) -> Callable[[Check], CheckCommand]:
     """Make a command of a function that takes an `Invocation`, its targets, and its own flags.
 
     It also gets the flags of `_run`, the gate's, and one for each setting of `sections`.
     """
-
-    def decorate(check: Check) -> Callable[..., int]:
-        run = functools.partial(_run, command, (*sections, "gate"), check, monitor)
-        _, *own = inspect.signature(check, eval_str=True).parameters.values()
-        *shared, _ = inspect.signature(run, eval_str=True).parameters.values()
-        called = functools.wraps(check)(lambda **values: run(values.pop(own[0].name), **values))
-        declare_flags(called, own, (*sections, "gate"), shared[1:])
-        return called
-
-    return decorate
+    return functools.partial(CheckCommand, name, sections, monitor)
 
 
 def _run(

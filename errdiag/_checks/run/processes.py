@@ -13,9 +13,11 @@ from dataclasses import replace
 import psutil
 
 from errdiag._checks.run import pulse as slots
+from errdiag._checks.run.curves import read_curves
 from errdiag._checks.run.pulse import Pulse
 from errdiag._checks.run.records import ProcessRecord, RunFault
 from errdiag._core.failure import Failure
+from errdiag._core.picture_details import Gauge, Series
 from errdiag._diagnose.stack_text import Dump
 from errdiag._diagnose.stacks import choose_locations, display_path
 from errdiag._processes import tree
@@ -135,9 +137,8 @@ class Watched:
 
 
 class Processes:
-    def __init__(self, folder: str, depth: int) -> None:
-        self._folder, self._depth = folder, depth
-        self._since = time.time()
+    def __init__(self, folder: str, depth: int, *, since: float) -> None:
+        self._folder, self._depth, self._since = folder, depth, since
         self._living: dict[str, Watched] = {}
         self._ended: list[ProcessRecord] = []
 
@@ -155,6 +156,9 @@ class Processes:
         """Those that a verdict may need. A healthy loader worker's is none."""
         living = (watched.record for watched in self.living)
         return [*self._ended, *(r for r in living if not r.is_worker or _tells(r))]
+
+    def curves(self, trainers: list[ProcessRecord]) -> dict[Gauge, Series]:
+        return read_curves(self._folder, trainers)
 
     def have_moved(self) -> bool:
         """Whether any has got further since the last call. To end is not to."""

@@ -14,11 +14,8 @@ from collections.abc import Sequence
 import psutil
 
 from errdiag._checks.run import store
-from errdiag._checks.run.curves import read_curves
-from errdiag._checks.run.processes import Processes
 from errdiag._checks.run.records import PLAN_FILE, NodeRecord, Plan
 from errdiag._checks.run.relay import Relay
-from errdiag._checks.run.save_checks import SaveChecks
 from errdiag._core.monitor import Monitor
 from errdiag._probes import entry
 from errdiag._processes import tree
@@ -54,7 +51,6 @@ class Watch:
         )
         self.relay = Relay(monitor, stdout_to_stderr=stdout_to_stderr)
         self._peers = store.Peers(folder, self.node)
-        self._saves = SaveChecks(config.checkpoint)
         self._published = self._output_published = 0.0
         self._output_bytes = 0
 
@@ -68,36 +64,39 @@ class Watch:
                 pickle.dump(self._plan, file, protocol=4)
             environment = entry.environment(_INSIDE, scratch) | self._plan.environment
             self._command = Command(self._words, environment, entry.VARIABLE, scratch)
-            self._processes = Processes(scratch, self._plan.depth)
             try:
                 with self.relay.open() as streams, self._command.running(*streams):
                     self.node.pid = self._command.pid
-                    self._follow_or_wait()
+                    self._follow_or_wait(scratch)
             finally:
                 self._monitor.release_terminal()
             self._refresh()
-            self.curves = read_curves(scratch, self.node.trainers)
+            self.curves = self._processes.curves(self.node.trainers)
         self._saves.finish()
         self.node.is_over = True
         self._refresh_saves()
         self._publish(has_news=True)
         return self._with_peers()
 
-    def _follow_or_wait(self) -> None:
+    def _follow_or_wait(self, scratch: str) -> None:
         try:
-            self._follow()
+            self._follow(scratch)
         except Exception:
             if not self._plan.is_trial:  # whose processes would wait for us for ever
                 self._monitor.say("errdiag: it has failed, and watches no more. The job goes on.")
                 self._command.exit_code(wait=None)
             raise
 
-    def _follow(self) -> None:
+    def _follow(self, scratch: str) -> None:
         # Only now, so that the command does not wait for them.
         from errdiag._checks.run.clock import StallClock
         from errdiag._checks.run.looks import Looks
+        from errdiag._checks.run.processes import Processes
         from errdiag._checks.run.reporting import live_progress
+        from errdiag._checks.run.save_checks import SaveChecks
 
+        self._processes = Processes(scratch, self._plan.depth, since=self.node.started)
+        self._saves = SaveChecks(self._config.checkpoint)
         self._monitor.prepare()
         node, looks = self.node, Looks(self._processes, self._plan.depth)
         clock = StallClock(
