@@ -51,6 +51,7 @@ class Pulse:
                 self._bytes = memoryview(mmap.mmap(file.fileno(), _BYTES))
         self.slots = self._bytes.cast("q")
         self._turns = itertools.count()
+        self._batch: Sequence[int] = ()
         if create or path is None:
             self.slots[SAMPLE] = NONE
 
@@ -70,7 +71,9 @@ class Pulse:
 
     @batch.setter
     def batch(self, indices: Sequence[int]) -> None:
-        kept = array("q", indices[:MOST_SAMPLES])
+        if indices is self._batch:  # a batch is noted as it is fetched, delivered and used
+            return
+        self._batch, kept = indices, array("q", indices[:MOST_SAMPLES])
         self.slots[_BATCH : _BATCH + len(kept)] = kept
         self.slots[_BATCH_LENGTH] = len(kept)
 

@@ -28,6 +28,7 @@ _MOST_FRAMES = 12
 _MOST_MATCHES = 300
 _USES_TO_FILL_A_QUEUE = 16
 _IS_FUNCTION = 1  # CO_OPTIMIZED
+_LIBRARIES = {"Tensor": "torch", "ndarray": "numpy"}
 _SEQUENCES = (list, tuple)
 _CONTAINERS = (*_SEQUENCES, dict, UserDict)
 
@@ -52,7 +53,7 @@ class Batch(NamedTuple):
 
     def has(self, array: Any) -> bool:
         """Whether `array`, on the host, equals one that the loader delivered in it."""
-        return _is_plain(array) and getattr(array, "is_cpu", True) and _mark(array) in self.marks
+        return getattr(array, "is_cpu", True) and _mark(array) in self.marks
 
 
 @dataclass
@@ -61,6 +62,7 @@ class BatchSource:
 
     name: str
     loader: Callable[[], Any] = lambda: None
+    iterator: Callable[[], Any] = lambda: None  # that which last delivered, if it is PyTorch's
     recent: deque[Batch] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     delivered: int = 0
     is_exhausted: bool = False
@@ -85,7 +87,8 @@ class Batches:
         self._is_fresh = False  # `source` has delivered since the last use
 
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
-        marks = tuple([_mark(array) for array in _arrays(data) if getattr(array, "is_cpu", True)])
+        hosts = [array for array in _arrays(data) if getattr(array, "is_cpu", True)]
+        marks = tuple(filter(None, map(_mark, hosts)))
         batch = Batch(source.delivered, indices, marks, source.name, source.loader)
         source.recent.append(batch)
         source.delivered += 1
@@ -152,8 +155,7 @@ class Batches:
     def holding(self, arrays: Iterable[Any]) -> Batch | None:
         """The latest batch that one of these NumPy arrays is a part of, in whatever shape."""
         recent = self.source.recent if self.source else ()
-        for array in filter(_is_plain, arrays):
-            elements = _mark(array).elements
+        for _, elements in filter(None, map(_mark, arrays)):
             same = [b for b in recent if any(mark.elements == elements for mark in b.marks)]
             if same and _are_alike(same):
                 return same[-1]
@@ -195,7 +197,7 @@ def _match(
         votes: Counter[int] = Counter()
         for value in values:
             arrays = (array for array in _arrays(value) if _has_a_like(source, array))
-            marks = {_mark(array) for array in arrays if counts(array)}
+            marks = {mark for array in arrays if (mark := _mark(array)) and counts(array)}
             owners = [[b for b in source.recent if mark in b.marks] for mark in marks]
             # An equal batch of an earlier epoch has the same samples.
             sure = {same[-1].number for same in owners if same and _are_alike(same)}
@@ -217,7 +219,7 @@ def _are_alike(batches: list[Batch]) -> bool:
 
 def _has_a_like(source: BatchSource, array: Any) -> bool:
     """Only an array with a batch's number of rows is worth reading from its device."""
-    rows = tuple(array.shape[:1])
+    rows = None if getattr(array, "is_nested", False) else tuple(array.shape[:1])
     return any(mark.shape[:1] == rows for b in source.recent for mark in b.marks)
 
 
@@ -230,10 +232,10 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _arrays(value: Any, depth: int = 3) -> list[Any]:
-    """The first few plain arrays in a batch."""
+    """The first few arrays in a batch."""
     kind = type(value)
-    if kind.__name__ in ("Tensor", "ndarray"):
-        return [value] if _is_plain(value) else []
+    if library := _LIBRARIES.get(kind.__name__):
+        return [value] if kind.__module__ == library else []
     if not depth or not issubclass(kind, _CONTAINERS):
         return []
     items = value if issubclass(kind, _SEQUENCES) else value.values()
@@ -243,31 +245,25 @@ def _arrays(value: Any, depth: int = 3) -> list[Any]:
     return found[:_MOST_ARRAYS]
 
 
-def _is_plain(array: Any) -> bool:
-    """Whether it is a dense array of numbers, of NumPy or PyTorch."""
-    if type(array).__module__ == "numpy":
-        return array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
-    if type(array).__module__ != "torch" or array.is_nested or array.is_meta or array.is_quantized:
-        return False
+def _mark(array: Any) -> Mark | None:
+    """None unless it is a dense array of numbers. It reads a few elements, and copies nothing."""
+    library = type(array).__module__
+    is_numpy = library == "numpy" and array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
+    if not is_numpy and library != "torch":
+        return None
     try:
-        return bool(array.untyped_storage().nbytes())  # FSDP frees its parameters
-    except RuntimeError:  # it has none: it is sparse, or one of `torch.func`'s
-        return False
-
-
-def _mark(array: Any) -> Mark:
-    """Reads no more than a few elements, and copies nothing."""
-    shape = rest = tuple(array.shape)
-    is_numpy = type(array).__module__ == "numpy"
-    while len(rest) > 1 and rest[0]:
-        if array.flags.c_contiguous if is_numpy else array.is_contiguous():
-            break
-        array, rest = array[0], rest[1:]
-    size = math.prod(rest)
-    gap = size // _ELEMENTS | 1
-    if is_numpy:
-        some = array.reshape(-1)[::gap]
-    else:  # in one operation, as every step pays for it
-        stride = array.stride(0) if len(rest) == 1 else 1
-        some = array.as_strided((-(-size // gap),), (gap * stride,))
-    return Mark(shape, hash(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN
+        shape = rest = tuple(array.shape)
+        while len(rest) > 1 and rest[0]:
+            if array.flags.c_contiguous if is_numpy else array.is_contiguous():
+                break
+            array, rest = array[0], rest[1:]
+        size = math.prod(rest)
+        gap = size // _ELEMENTS | 1
+        if is_numpy:
+            some = array.reshape(-1)[::gap]
+        else:  # in one operation, as every step pays for it
+            stride = array.stride(0) if len(rest) == 1 else 1
+            some = array.as_strided((-(-size // gap),), (gap * stride,))
+        return Mark(shape, hash(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN
+    except RuntimeError:  # sparse, nested, quantized, meta, or freed, as FSDP leaves its weights
+        return None

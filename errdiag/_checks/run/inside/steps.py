@@ -19,7 +19,9 @@ from errdiag._diagnose.stacks import choose_locations, is_user_file
 
 _STEPS_BETWEEN_READS = 25
 _FEWEST_BETWEEN_READS = 4
+_MOST_BETWEEN_READS = 100
 _SECONDS_BETWEEN_READS = 10.0
+_FEWEST_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,8 @@ class Steps:
         self.thread = _thread.get_ident()
         self.batches.finish()
         step, then = self._read_at
-        since, now = self.count - step, time.monotonic()
-        is_slow = since >= _FEWEST_BETWEEN_READS and now - then > _SECONDS_BETWEEN_READS
-        if is_slow or since >= min(step, _STEPS_BETWEEN_READS):
+        now = time.monotonic()
+        if self.count - step >= _steps_between_reads(step, now - then):
             self._read_at = (self.count, now)
             recorder.flush()
         for listener in self.on_step:
@@ -145,3 +146,14 @@ class Steps:
         """It has no location: the line of the update is not the one that made the value."""
         context |= {"seen_at": str(self.site[0])} if self.site else {}
         return Failure("non-finite", message, category="compute", kind=kind, context=context)
+
+
+def _steps_between_reads(last: int, seconds: float) -> int:
+    """After a read at step `last`, so many `seconds` ago. Each read leaves the device idle."""
+    if last < _FEWEST_BETWEEN_READS:
+        return last
+    if seconds > _SECONDS_BETWEEN_READS:
+        return _FEWEST_BETWEEN_READS
+    if seconds < _FEWEST_SECONDS and last > 4 * _STEPS_BETWEEN_READS:
+        return min(last // 4, _MOST_BETWEEN_READS)
+    return min(last, _STEPS_BETWEEN_READS)

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ class _Pass:
     """One iterator of a loader."""
 
     source: BatchSource
+    iterator: Callable[[], Any]  # a weak reference
     is_map: bool
     drawn: dict[int, Sequence[int]] = field(default_factory=dict)  # by the number of the task
 
@@ -96,7 +97,8 @@ class TorchLoaders:
         if loader not in self._sources:
             self._sources[loader] = BatchSource(_name_of(loader.dataset), weakref.ref(loader))
             self._note_order(loader.dataset)
-        self._passes[iterator] = _Pass(self._sources[loader], is_map=iterator._dataset_kind == 0)
+        is_map = iterator._dataset_kind == 0
+        self._passes[iterator] = _Pass(self._sources[loader], weakref.ref(iterator), is_map)
 
     def _on_dataset(self, dataset: Any) -> None:
         shared = self._recorder.record.shared
@@ -130,6 +132,7 @@ class TorchLoaders:
     def _deliver(self, data: Any, iterator: Any) -> None:
         if self._is_the_trainers() and (known := self._passes.get(iterator)):
             self._recorder.pulse.slots[WAITING] = 0
+            known.source.iterator = known.iterator
             self._steps.batches.deliver(known.source, _taken(known, iterator), data)
 
     def _on_no_batch(self, error: BaseException, iterator: Any) -> None:
@@ -157,22 +160,20 @@ class TorchLoaders:
         self._recorder.write()
         self._recorder.take_the_crashes()  # torch's own handlers have just displaced ours
 
-    def _before_fetch(self, *_: Any) -> None:
+    def _before_fetch(self, *_: Any, indices: Sequence[int] = ()) -> None:
         self._fetches += 1
         if self._fetches == 1:
             pulse = self._recorder.pulse
-            pulse.batch, pulse.slots[FETCHING] = (), 1
+            pulse.batch, pulse.slots[FETCHING] = indices, 1
             pulse.take_up(NONE)
 
     def _before_map_fetch(self, fetcher: Any, keys: Any) -> tuple[Any, Any] | None:
-        self._before_fetch()
+        drawn, indices = self._drawn
+        indices = indices if drawn is keys else _as_indices(keys, fetcher.auto_collation)
+        self._before_fetch(indices=indices)
         if self._fetches > 1:
             return None
         pulse = self._recorder.pulse
-        drawn, indices = self._drawn
-        pulse.batch = indices = (
-            indices if drawn is keys else _as_indices(keys, fetcher.auto_collation)
-        )
         is_only_iterated = type(keys) is tuple and not hasattr(fetcher.dataset, "__getitems__")
         may_mark = fetcher.auto_collation and (type(keys) is list or is_only_iterated)
         if may_mark and len(indices) == len(keys):

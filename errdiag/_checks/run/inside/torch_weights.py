@@ -42,7 +42,8 @@ class Weights:
         weight, reference = self._canaries[key]
         if weight is None or not (local := _local(weight)).untyped_storage().nbytes():
             return None
-        return reference, local.sum(dtype=self._torch.float32)
+        total = local.sum(dtype=self._torch.float32)
+        return reference, total.item() if total.is_cpu else total  # a float is cheaper to keep
 
     def groups(self) -> list[dict[str, Any]]:
         return [group for groups in list(self._groups.values()) for group in groups]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from errdiag._checks.run.inside.batches import BatchSource
+from errdiag._checks.run.inside.batches import Batch, BatchSource
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.steps import Steps
 from errdiag._learning.for_torch.watch import TorchHooks
@@ -57,26 +57,20 @@ class Passes:
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._current: Pass | None = None
         self._is_settled = False  # a backward pass has come since the listeners heard of a batch
-        self._delivery: Any = None
         hooks = recorder.hooks("The order of the data, and evaluation")
         torch_hooks.before_backward.append(hooks.guarded(self._before_backward))
-        steps.batches.on_delivery.append(self._on_delivery)
+        steps.batches.on_delivery.append(hooks.guarded(self._on_delivery))
         base = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
         hooks.around(base, "__init__", after=self._on_iterator)
-        hooks.around(base, "__next__", after=self._after_next)
 
     def _on_iterator(self, _: None, iterator: Any, loader: Any, *__: Any, **___: Any) -> None:
         self._iterators[iterator] = self._loaders.setdefault(loader, Loader(weakref.ref(loader)))
 
-    def _on_delivery(self, source: BatchSource, batch: Any, _: Any) -> None:
-        self._delivery = source, batch.indices
-
-    def _after_next(self, data: Any, iterator: Any) -> None:
-        delivery, self._delivery = self._delivery, None
-        if delivery is None:
-            return  # it was fetched inside a dataset
+    def _on_delivery(self, source: BatchSource, batch: Batch, data: Any) -> None:
+        if (iterator := source.iterator()) is None:
+            return
         this = self._current
-        is_same = this and this.source is delivery[0] and iterator._num_yielded > 1
+        is_same = this and this.source is source and iterator._num_yielded > 1
         if this and is_same and not this.wanted:
             return  # as for most batches: the pass is trained on, and its opening has been judged
         if (loader := self._iterators.get(iterator)) is None:
@@ -85,10 +79,10 @@ class Passes:
         if this is None or iterator._num_yielded == 1:
             loader.passes += 1
             wanted = max(FIRST_BATCHES, 2 * min(iterator._num_workers, _MOST_WORKERS))
-            this = self._passes[iterator] = Pass(loader, delivery[0], self._steps.count, wanted)
+            this = self._passes[iterator] = Pass(loader, source, self._steps.count, wanted)
         this.batches += 1
         if this.batches <= this.wanted:
-            this.indices += delivery[1]
+            this.indices += batch.indices
             if loader.passes <= _DIGESTED_PASSES:
                 this.digests.append(_digest(data))
         loader.is_trained_on |= this.backwards > 0

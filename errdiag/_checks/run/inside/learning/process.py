@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from errdiag._checks.run.inside.for_jax import checks
 from errdiag._checks.run.inside.learning.evaluation import Evaluation
@@ -25,8 +25,10 @@ from errdiag._learning.for_torch.by_hand import ByHand
 from errdiag._learning.for_torch.watch import TorchHooks, TorchWatch
 from errdiag._learning.losses import LossWatch
 from errdiag._learning.memory import MemoryWatch
-from errdiag._learning.states import StateWatch
 from errdiag._learning.verdicts import Symptom, Symptoms
+
+if TYPE_CHECKING:
+    from errdiag._learning.states import StateWatch
 
 
 class ProcessWatch:
@@ -99,6 +101,7 @@ class ProcessWatch:
     def _on_state(self, check: checks.StateCheck) -> None:
         """Of several step functions, one may rest by design."""
         from errdiag._checks.run.inside.for_jax import local
+        from errdiag._learning.states import StateWatch
 
         if check.owner not in self._states:
             own = Symptoms(self._verdicts.now, self._recorder.plan.depth)
