@@ -13,7 +13,7 @@ def members(variable: str, value: str, leader: int | None = None) -> list[psutil
     """The living processes with that in their environment, `leader`, and their offspring."""
     found, children = [], defaultdict(list)
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error), process.oneshot():
             if process.status() != psutil.STATUS_ZOMBIE:
                 children[process.ppid()].append(process)
                 if process.pid == leader or process.environ().get(variable) == value:

@@ -13,6 +13,8 @@ from errdiag._checks.run.inside.steps import StepReading
 from errdiag._core.curves import Curves, is_worth_sampling
 from errdiag._probes.gauges import MemoryGauge, names_the_rate, rate_of
 
+_RATES_PER_DOUBLING = 16  # of the steps, at least; and one whenever the memory is read
+
 
 def install(parts: Parts) -> None:
     gauges, hooks = _Gauges(parts), parts.recorder.hooks("The curves of the loss and the memory")
@@ -32,6 +34,7 @@ class _Gauges:
     def forget(self) -> None:
         self._curves: Curves | None = None
         self._memory = MemoryGauge()
+        self._rate_due = 0
 
     def on_reading(self, reading: StepReading) -> None:
         if reading.losses:
@@ -40,8 +43,12 @@ class _Gauges:
     def on_step(self, completed: int) -> None:
         if not is_worth_sampling(step := completed - 1):
             return
+        memory = self._memory.read(step)
+        if not memory and step < self._rate_due:
+            return
+        self._rate_due = step + step // _RATES_PER_DOUBLING
         curves, torch_steps = self._opened(), self._parts.torch_steps
-        for name, used in self._memory.read(step).items():
+        for name, used in memory.items():
             curves[name].add(step, used)
         if torch_steps and (rate := rate_of(torch_steps.weights.groups())) is not None:
             curves["learning_rate"].add(step, rate)
