@@ -104,7 +104,10 @@ class StallClock:
         nodes = [self._node, *self._peers.nodes()]
         trainers = [record for node in nodes for record in node.trainers]
         since, self._work = time.time() - quiet, self._work_done()
-        faults = diagnose_stall(trainers, quiet, since)
+        # The ranks of a node that has ended the job for this stall are no longer there to see.
+        seen = (n.stall for n in nodes if n.ended_by and n.stall and not n.stall.has_passed)
+        earlier = next(seen, None)
+        faults = earlier.faults if earlier else diagnose_stall(trainers, quiet, since)
         self._node.stall = Stall(since=since, faults=faults)
         lead = faults[0][1].failure.message if faults else "no progress, since a rank has died"
         self._monitor.say("\n".join([f"errdiag: {lead}", *stack_lines(trainers)]))

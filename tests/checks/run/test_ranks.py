@@ -44,13 +44,15 @@ def run_two_ranks(errdiag, body, *flags, exit=1):
     return errdiag.report("run", *flags, "--", *command, exit=exit)
 
 
-def start_two_nodes(errdiag, body, *flags):
+def start_two_nodes(errdiag, body, flags=((), ())):
     script(errdiag, body, DDP)
     agent = [*TORCHRUN, "--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    watch = ["run", "--format", "json", "--dir", "shared", *flags, "--"]
+    watch = ["run", "--format", "json", "--dir", "shared"]
     return [
-        errdiag.start(*watch, *agent, "--node-rank", node, "train.py", start_new_session=True)
-        for node in (0, 1)
+        errdiag.start(
+            *watch, *own, "--", *agent, "--node-rank", n, "train.py", start_new_session=True
+        )
+        for n, own in enumerate(flags)
     ]
 
 
@@ -127,8 +129,11 @@ def test_the_children_of_spawn_have_ranks(errdiag):
 
 def test_two_nodes_give_one_verdict_on_a_rank_that_stalls(errdiag):
     body = "train(loader, lambda step: rank == 1 and step == 2 and time.sleep(1000))"
-    nodes = start_two_nodes(errdiag, body, "--timeout", "4")
-    reports = [json.loads(node.communicate()[0]) for node in nodes]
+    # The second declares the stall only after the first has ended its rank.
+    nodes = start_two_nodes(errdiag, body, [["--timeout=5"], ["--timeout=3"]])
+    outputs = [node.communicate() for node in nodes]
+    assert all("while rank 0 waits in all_reduce" in live for _, live in outputs)
+    reports = [json.loads(report) for report, _ in outputs]
     reports.append(errdiag.report("logs", "shared", exit=1))
     late, waiting = line_of(errdiag, "sleep"), line_of(errdiag, "loss.backward")
     for report in reports:
