@@ -1,5 +1,6 @@
 """A watched job runs as it would alone: its bits, its text, its signals and its processes."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -79,6 +80,37 @@ def test_an_ordinary_step_reads_nothing_from_the_device(errdiag):
     """
     process = errdiag("run", "--", PYTHON, script(errdiag, body))
     assert 0 < int(process.stdout.split()[1]) <= 12
+
+
+@pytest.mark.parametrize(("seconds", "gaps"), [(0.001, {100}), (0.02, {50}), (0.1, {25}), (3, {4})])
+def test_reads_are_about_a_second_apart_within_limits_in_steps(errdiag, seconds, gaps):
+    body = f"""
+        steps, reads = step.__self__, []
+        steps._recorder.on_flush.append(lambda: reads.append(steps.count))
+        start = time.monotonic()
+        time.monotonic = lambda: start + steps.count * {seconds * 1.001}
+        for _ in range(1000):
+            step()
+        print(*reads)
+    """
+    printed = errdiag("run", "-q", "--", PYTHON, script(errdiag, body, BARE)).stdout
+    reads = list(map(int, printed.splitlines()[0].split()))
+    assert reads[:4] == [1, 2, 4, 8]
+    assert {b - a for a, b in itertools.pairwise(reads) if a > 400} == gaps
+
+
+def test_a_batch_may_hold_tensors_that_cannot_be_read(errdiag):
+    body = """
+        def collate(rows):
+            odd = torch.eye(3).to_sparse(), torch.nested.nested_tensor(rows)
+            return *odd, torch.empty(8, dtype=torch.uint4), torch.stack(rows)
+
+        for *odd, x in DataLoader(Numbers(), 8, collate_fn=collate):
+            train([x / (x[0, 0] != 24 / 64)])
+    """
+    report = errdiag.report("run", "--", PYTHON, script(errdiag, body), exit=1)
+    assert root_of(report)["sample_indices"] == list(range(24, 32))
+    assert not any("hook failed" in sentence for sentence in report["not_checked"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

@@ -10,16 +10,14 @@ from errdiag._checks.run.inside.for_jax import checks
 from errdiag._checks.run.inside.for_jax.rates import OptaxRates
 from errdiag._checks.run.inside.parts import Parts
 from errdiag._checks.run.inside.steps import StepReading
-from errdiag._core.curves import Curves, is_worth_sampling
-from errdiag._probes.gauges import MemoryGauge, names_the_rate, rate_of
-
-_RATES_PER_DOUBLING = 16  # of the steps, at least; and one whenever the memory is read
+from errdiag._core.curves import Curves
+from errdiag._probes.gauges import MemoryGauge, names_the_rate
 
 
 def install(parts: Parts) -> None:
     gauges, hooks = _Gauges(parts), parts.recorder.hooks("The curves of the loss and the memory")
+    parts.steps.on_sample.append(hooks.guarded(gauges.on_sample))
     # First, as another listener may end the job at this very step.
-    parts.steps.on_step.insert(0, hooks.guarded(gauges.on_step))
     parts.steps.on_reading.insert(0, hooks.guarded(gauges.on_reading))
     checks.on_check.append(hooks.guarded(gauges.on_state))
     parts.recorder.on_fork.append(gauges.forget)
@@ -34,24 +32,16 @@ class _Gauges:
     def forget(self) -> None:
         self._curves: Curves | None = None
         self._memory = MemoryGauge()
-        self._rate_due = 0
 
     def on_reading(self, reading: StepReading) -> None:
         if reading.losses:
             self._opened()["loss"].add(reading.step, sum(loss for loss, _ in reading.losses))
+        if reading.rate is not None:
+            self._opened()["learning_rate"].add(reading.step, reading.rate)
 
-    def on_step(self, completed: int) -> None:
-        if not is_worth_sampling(step := completed - 1):
-            return
-        memory = self._memory.read(step)
-        if not memory and step < self._rate_due:
-            return
-        self._rate_due = step + step // _RATES_PER_DOUBLING
-        curves, torch_steps = self._opened(), self._parts.torch_steps
-        for name, used in memory.items():
-            curves[name].add(step, used)
-        if torch_steps and (rate := rate_of(torch_steps.weights.groups())) is not None:
-            curves["learning_rate"].add(step, rate)
+    def on_sample(self, completed: int) -> None:
+        for name, used in self._memory.read(completed - 1).items():
+            self._opened()[name].add(completed - 1, used)
 
     def on_state(self, check: checks.StateCheck) -> None:
         """The arrays of a check are ready, so reading one waits for nothing."""

@@ -22,6 +22,7 @@ _FEWEST_BETWEEN_READS = 4
 _MOST_BETWEEN_READS = 100
 _SECONDS_BETWEEN_READS = 10.0
 _FEWEST_SECONDS = 1.0
+_FIRST_SAMPLES, _STEPS_BETWEEN_SAMPLES, _SECONDS_BETWEEN_SAMPLES = 32, 10, 0.25
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class StepReading:
     step: int
     losses: Sequence[tuple[float, Batch | None]]  # one for each backward pass
     time: float
+    rate: float | None = None  # of PyTorch's optimizers
 
 
 class Steps:
     def __init__(self, recorder: Recorder, batches: Batches) -> None:
         self._recorder, self.batches = recorder, batches
         self.on_step: list[Callable[[int], None]] = []  # with the number completed
+        self.on_sample: list[Callable[[int], None]] = []  # the same, for only some quick steps
         self.on_reading: list[Callable[[StepReading], None]] = []
         self._begin()
         recorder.on_fork.append(self._begin)
@@ -48,6 +51,7 @@ class Steps:
         self.site: tuple[Location, ...] = ()  # the user's lines that led to the first update
         self.loop: dict[CodeType, set[int]] = {}  # the lines known to be in the training loop
         self._read_at = (0, time.monotonic())
+        self._sample_due = 0.0
 
     @property
     def current(self) -> int | None:
@@ -83,6 +87,11 @@ class Steps:
         if self.count - step >= _steps_between_reads(step, now - then):
             self._read_at = (self.count, now)
             recorder.flush()
+        is_regular = self.count <= _FIRST_SAMPLES or not self.count % _STEPS_BETWEEN_SAMPLES
+        if is_regular or now >= self._sample_due:
+            self._sample_due = now + _SECONDS_BETWEEN_SAMPLES
+            for listener in self.on_sample:
+                listener(self.count)
         for listener in self.on_step:
             listener(self.count)
 

@@ -27,6 +27,7 @@ class _HeldBack:
     time: float
     losses: list[tuple[Any, Batch | None]] = field(default_factory=list)
     canary: tuple[Any, Any] | None = None  # a reference to a weight, and its sum after the update
+    rate: float | None = None
 
 
 class TorchSteps:
@@ -156,7 +157,8 @@ class TorchSteps:
         self.weights.add(optimizer)
         if self._has_gradients or not self._takes_gradients:
             self._has_gradients = False
-            self._now().canary = self.weights.canary(optimizer)
+            step = self._now()
+            step.canary, step.rate = self.weights.canary(optimizer), self.weights.rate()
             self._steps.complete()
         else:
             self._recorder.progress()
@@ -180,8 +182,8 @@ class TorchSteps:
                 return
             raise
         readings = [
-            StepReading(step.step, [(values[id(x)], batch) for x, batch in step.losses], step.time)
-            for step in held
+            StepReading(s.step, [(values[id(x)], batch) for x, batch in s.losses], s.time, s.rate)
+            for s in held
         ]
         for step, reading in zip(held, readings, strict=True):
             self._steps.read(reading)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from errdiag._probes.gauges import rate_of
 
 _LARGEST_CANARY = 1 << 16
 
@@ -42,14 +45,16 @@ class Weights:
         weight, reference = self._canaries[key]
         if weight is None or not (local := _local(weight)).untyped_storage().nbytes():
             return None
-        total = local.sum(dtype=self._torch.float32)
-        return reference, total.item() if total.is_cpu else total  # a float is cheaper to keep
+        return reference, local.sum(dtype=self._torch.float32)
 
-    def groups(self) -> list[dict[str, Any]]:
-        return [group for groups in list(self._groups.values()) for group in groups]
+    def rate(self) -> float | None:
+        return rate_of(self._all_groups())
+
+    def _all_groups(self) -> Iterator[dict[str, Any]]:
+        return itertools.chain(*self._groups.values())
 
     def __iter__(self) -> Iterator[Any]:
-        return (p for group in self.groups() for p in group["params"] if p.requires_grad)
+        return (p for group in self._all_groups() for p in group["params"] if p.requires_grad)
 
     def spoiled(self) -> Any:
         """The first weight that holds a NaN or an infinity, or None."""

@@ -46,7 +46,7 @@ class ProcessWatch:
         hooks, steps = self._recorder.hooks, parts.steps
         self._recorder.on_fork.append(self._begin)
         steps.on_reading.append(hooks("Whether the loss diverges").guarded(self._on_reading))
-        steps.on_step.append(hooks("The growth of memory").guarded(self._on_step))
+        steps.on_sample.append(hooks("The growth of memory").guarded(self._on_sample))
 
     def _begin(self) -> None:
         steps, depth = self._parts.steps, self._recorder.plan.depth
@@ -90,7 +90,7 @@ class ProcessWatch:
             self._recorder.hooks("Shapes in the loss").guarded(self._on_program)
         )
 
-    def _on_step(self, count: int) -> None:
+    def _on_sample(self, count: int) -> None:
         self._memory.after_step(count)
 
     def _on_reading(self, reading: StepReading) -> None:
