@@ -103,7 +103,7 @@ def test_a_batch_may_hold_tensors_that_cannot_be_read(errdiag):
     body = """
         def collate(rows):
             odd = torch.eye(3).to_sparse(), torch.nested.nested_tensor(rows)
-            return *odd, torch.empty(8, dtype=torch.uint4), torch.stack(rows)
+            return *odd, torch.empty(8, device="meta"), torch.stack(rows)
 
         for *odd, x in DataLoader(Numbers(), 8, collate_fn=collate):
             train([x / (x[0, 0] != 24 / 64)])
