@@ -10,11 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-import psutil
-
-from errdiag._processes import tree, witness
+from errdiag._processes import witness
 from errdiag._processes.process import INSTALLED_IN
 from errdiag.errors import ConfigError
 
@@ -52,6 +50,10 @@ class Command:
             except OSError as error:
                 raise cannot_start(self._words, error) from None
             self.pid = self._process.pid
+            # Only now, as the command need not wait for psutil.
+            from errdiag._processes.tree import Family
+
+            self.family = Family(*self._marker, self._leader)
             try:
                 # `Popen.wait` with a timeout polls, and so hears of the end late.
                 threading.Thread(target=self._wait, daemon=True).start()
@@ -68,39 +70,19 @@ class Command:
         self._process.wait()
         self._ended.set()
 
-    def members(self) -> list[psutil.Process]:
-        return tree.members(*self._marker, self._leader())
-
-    def freeze(self, unless: Callable[[], bool]) -> bool:
-        """Stop all of it, and let it go on if `unless` then holds. Returns whether it stays so."""
-        stopped = tree.stop_all(*self._marker, self._leader())
-        if not unless():
-            return True
-        for process in stopped:
-            tree.send(process, signal.SIGCONT)
-        return False
-
     def kill(self) -> None:
         """End all of it, with no chance to clean up."""
-        tree.kill_all(*self._marker, self._leader())
+        self.family.kill()
         self.exit_code(wait=5.0)  # stuck in the kernel, as on a dead mount, it may never end
 
     def tell_orphans(self) -> None:
         """Give them the signal that their shell has just died of, so that they may still save."""
         number, self._passed_on = self._passed_on, None
         if number and self._process.returncode in (-number, 128 + number):
-            self._send_to_the_eldest(number)
+            self.family.send_to_the_eldest(number)
 
     def _leader(self) -> int | None:
         return self.pid if self._process.poll() is None else None
-
-    def _send_to_the_eldest(self, number: int) -> None:
-        members = self.members()
-        pids = {member.pid for member in members}
-        for member in members:
-            with contextlib.suppress(psutil.Error):
-                if member.ppid() not in pids:
-                    tree.send(member, number)
 
     @contextlib.contextmanager
     def _witnessed(self) -> Iterator[None]:
@@ -150,7 +132,7 @@ class Command:
         if self._process.returncode is None:
             self._process.send_signal(number)
         else:
-            self._send_to_the_eldest(number)
+            self.family.send_to_the_eldest(number)
 
 
 def cannot_start(words: Sequence[str], error: OSError) -> ConfigError:

@@ -5,8 +5,39 @@ from __future__ import annotations
 import contextlib
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 
 import psutil
+
+
+class Family:
+    """A command's processes. `leader` gives the pid of the first, while that one runs."""
+
+    def __init__(self, variable: str, value: str, leader: Callable[[], int | None]) -> None:
+        self._marker, self._leader = (variable, value), leader
+
+    def members(self) -> list[psutil.Process]:
+        return members(*self._marker, self._leader())
+
+    def freeze(self, unless: Callable[[], bool]) -> bool:
+        """Stop all of it, and let it go on if `unless` then holds. Returns whether it stays so."""
+        stopped = stop_all(*self._marker, self._leader())
+        if not unless():
+            return True
+        for process in stopped:
+            send(process, signal.SIGCONT)
+        return False
+
+    def kill(self) -> None:
+        kill_all(*self._marker, self._leader())
+
+    def send_to_the_eldest(self, number: int) -> None:
+        found = self.members()
+        pids = {member.pid for member in found}
+        for member in found:
+            with contextlib.suppress(psutil.Error):
+                if member.ppid() not in pids:
+                    send(member, number)
 
 
 def members(variable: str, value: str, leader: int | None = None) -> list[psutil.Process]:

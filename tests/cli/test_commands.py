@@ -162,7 +162,7 @@ def test_no_tolerance_passes_a_stream_that_died(errdiag):
         ("import errdiag", "rich typer"),
         ("from errdiag import ErrorHandlingConfig, ExceptionSummary, get_loc", "rich typer"),
         ("import errdiag._cli.parser", "rich.console"),
-        ("import errdiag._cli.run_command, errdiag._checks.run.engine", "rich typer"),
+        ("import errdiag._cli.run_command, errdiag._checks.run.engine", "rich typer psutil"),
     ],
 )
 def test_importing_loads_nothing_heavy(statement, unwanted):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import shlex
@@ -10,25 +9,25 @@ import socket
 import tempfile
 import time
 from collections.abc import Sequence
-
-import psutil
+from typing import TYPE_CHECKING
 
 from errdiag._checks.run import store
 from errdiag._checks.run.records import PLAN_FILE, NodeRecord, Plan
 from errdiag._checks.run.relay import Relay
 from errdiag._core.monitor import Monitor
 from errdiag._probes import entry
-from errdiag._processes import tree
 from errdiag._processes.command import Command
 from errdiag._settings import Config
 from errdiag.errors import ErrdiagError
+
+if TYPE_CHECKING:
+    from errdiag._checks.run.leftovers import Leftovers
 
 _INSIDE = "errdiag._checks.run.inside.start"
 _TICK_SECONDS = 0.2
 _IDLE_SECONDS = 3.0  # after which a process that outlives the command is ended
 _LAST_WORDS_SECONDS = 10.0  # for the other nodes of a job that has failed
 _OUTPUT_SECONDS = 5.0
-_WORK = (0.1, 1 << 17)  # the CPU seconds or written bytes that show a process to be working
 
 
 class Watch:
@@ -90,6 +89,7 @@ class Watch:
     def _follow(self, scratch: str) -> None:
         # Only now, so that the command does not wait for them.
         from errdiag._checks.run.clock import StallClock
+        from errdiag._checks.run.leftovers import Leftovers
         from errdiag._checks.run.looks import Looks
         from errdiag._checks.run.processes import Processes
         from errdiag._checks.run.reporting import live_progress
@@ -102,7 +102,7 @@ class Watch:
         clock = StallClock(
             self._config.run, node, self._processes, looks, self._peers, self._monitor
         )
-        leftovers = _Leftovers()
+        leftovers = Leftovers()
         while True:
             node.exit_code = self._command.exit_code(wait=_TICK_SECONDS)
             has_news = self._refresh()
@@ -144,9 +144,9 @@ class Watch:
         if self._config.run.fail_fast and node.exit_code is None:
             from errdiag._checks.run.reporting import has_a_sure_error
 
-            has_error = has_a_sure_error(node)
+            has_error, freeze = has_a_sure_error(node), self._command.family.freeze
             # A save may begin at any moment, so the last look is taken at a frozen job.
-            if has_error and not self._is_saving() and self._command.freeze(unless=self._is_saving):
+            if has_error and not self._is_saving() and freeze(unless=self._is_saving):
                 return "--fail-fast"
         return None
 
@@ -154,10 +154,10 @@ class Watch:
         self._refresh()
         return self._saves.is_under_way(self._processes.living)
 
-    def _has_work_left(self, leftovers: _Leftovers) -> bool:
+    def _has_work_left(self, leftovers: Leftovers) -> bool:
         """Whether to wait for what the command has left behind, such as a trainer or an upload."""
         self._command.tell_orphans()
-        if not (members := self._command.members()):
+        if not (members := self._command.family.members()):
             return False
         records = {watched.record.pid: watched.record for watched in self._processes.living}
         is_orderly = self.node.exit_code == 0 or self.node.signal is not None
@@ -169,9 +169,8 @@ class Watch:
         if time.monotonic() - leftovers.needed < _IDLE_SECONDS:
             return True
         self.node.ended_at = time.time()
-        with contextlib.suppress(psutil.Error):
-            if names := ", ".join(sorted({member.name() for member in helpers})):
-                self.node.notes.append(f"errdiag ended what the command left behind: {names}.")
+        if names := leftovers.names(helpers):
+            self.node.notes.append(f"errdiag ended what the command left behind: {names}.")
         return False
 
     def _publish(self, *, has_news: bool) -> None:
@@ -208,27 +207,3 @@ class Watch:
         for peer in self._peers.alive():
             peer.is_running = True
         return sorted([node, *peers], key=lambda each: each.name)
-
-
-class _Leftovers:
-    """The processes that are still there after the command itself has ended."""
-
-    def __init__(self) -> None:
-        self._first: float | None = None
-        self._work: dict[int, tuple[float, int]] = {}
-        self.needed = 0.0  # when there was last a reason to wait
-
-    def have_worked(self, members: Sequence[psutil.Process]) -> bool:
-        if self._first is None:
-            self._first = self.needed = time.monotonic()
-        has_worked = False
-        for member in members:
-            now = tree.work_done(member)
-            then = self._work.setdefault(member.pid, now)
-            if any(a - b > least for a, b, least in zip(now, then, _WORK, strict=True)):
-                self._work[member.pid], has_worked = now, True
-        return has_worked
-
-    def pause(self) -> float:
-        """Short at first: most, such as Python's resource tracker, are just about to end."""
-        return min(time.monotonic() - (self._first or 0) + 0.01, _TICK_SECONDS)
