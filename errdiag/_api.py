@@ -69,7 +69,8 @@ def run(
     Raises:
         errdiag.errors.ErrdiagError: The command cannot be started, or showed no step or batch.
     """
-    from errdiag._checks.run.engine import RunRequest, watch_command
+    from errdiag._checks.run.engine import watch_command
+    from errdiag._checks.run.starts import RunRequest
 
     resolved, gate = _prepare("run", config, settings, "run")
     request = RunRequest(

@@ -36,7 +36,8 @@ def run_command(
 
     Example: errdiag run -- torchrun --nproc-per-node 8 train.py --lr 3e-4
     """
-    from errdiag._checks.run.engine import RunRequest, watch_command
+    from errdiag._checks.run.engine import watch_command
+    from errdiag._checks.run.starts import RunRequest
 
     request = RunRequest(
         command=command,

@@ -1,34 +1,18 @@
-"""Runs a command under watch, and makes the report."""
+"""Checks what `errdiag run` is asked for, and runs the command plainly or as a trial."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from errdiag._checks.run import store
-from errdiag._checks.run.records import NodeRecord, Plan
-from errdiag._checks.run.watch import Watch
+from errdiag._checks.run.records import Plan
+from errdiag._checks.run.starts import RunRequest, start_once
 from errdiag._core.monitor import Monitor
 from errdiag._core.redaction import remember
 from errdiag._core.report import Report
 from errdiag._settings import Config
 from errdiag.errors import ConfigError
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunRequest:
-    """What one call asks for, and a config file cannot."""
-
-    command: Sequence[str]
-    steps: int | None = None
-    trace: bool = False
-    trace_step: int | None = None
-    skip_bad_samples: bool = False
-    folder: str | None = None
-    stdout_to_stderr: bool = False
 
 
 def watch_command(request: RunRequest, config: Config, monitor: Monitor) -> Report:
@@ -54,36 +38,3 @@ def watch_command(request: RunRequest, config: Config, monitor: Monitor) -> Repo
     from errdiag._checks.run.trial_run import TrialRun
 
     return TrialRun(request, config, monitor).run(plan)
-
-
-def start_once(
-    request: RunRequest,
-    plan: Plan,
-    config: Config,
-    monitor: Monitor,
-    tidy: Callable[[list[NodeRecord]], None] = lambda _: None,
-) -> tuple[list[NodeRecord], Report]:
-    """One start of the command."""
-    folder = request.folder
-    watch = Watch(
-        request.command,
-        plan,
-        config,
-        monitor,
-        folder=folder,
-        stdout_to_stderr=request.stdout_to_stderr,
-    )
-    tidy(nodes := watch.run())
-    from errdiag._checks.run.reporting import build_report, interrupted  # loaded while it ran
-
-    def output_of(node: NodeRecord) -> bytes:
-        return (
-            store.read_output(folder, node)
-            if folder and node is not watch.node
-            else watch.relay.tail()
-        )
-
-    report = build_report(nodes, output_of, plan.depth)
-    report.details["curves"] = watch.curves
-    interrupted(report, watch.node)
-    return nodes, report

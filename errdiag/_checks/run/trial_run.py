@@ -8,8 +8,8 @@ import secrets
 import time
 
 from errdiag._checks.run import store, trials
-from errdiag._checks.run.engine import RunRequest, start_once
 from errdiag._checks.run.records import NodeRecord, Plan
+from errdiag._checks.run.starts import RunRequest, start_once
 from errdiag._core.monitor import Monitor
 from errdiag._core.report import Finding, Report
 from errdiag._probes.guard.scratch import PREFIX, trial_scratch
