@@ -46,7 +46,7 @@ class _Player:
         started = time.perf_counter()
         if self._process is None:
             self._start()
-        for process in self._stopped:
+        for process in reversed(self._stopped):  # or a job would queue behind its waking parent
             with contextlib.suppress(psutil.Error):
                 process.resume()
         has_ended = self._ended.wait(TURN_SECONDS)

@@ -19,6 +19,7 @@ from errdiag._core.failure import Location
 from errdiag._diagnose.stacks import choose_locations
 
 _POLL_SECONDS = 0.2
+_MOVING_SECONDS = 0.8  # a job that moves is asked nothing, and each poll takes the GIL from it
 _KEPT_OF_A_GROUP = 4
 _MOST_COLLECTIVES = 32
 _FLIGHT_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
@@ -49,8 +50,10 @@ class Answers:
     def _serve(self) -> None:
         recorder = self._recorder
         slots = recorder.pulse.slots
+        progress = 0
         while True:
-            time.sleep(_POLL_SECONDS)
+            progress, before = slots[PROGRESS], progress
+            time.sleep(_POLL_SECONDS if progress == before else _MOVING_SECONDS)
             question = slots[ASKED]
             # A thread that Python ends in the midst of torch's C++ would abort the process.
             if question == slots[ANSWERED] or recorder.record.has_said_goodbye:
@@ -61,7 +64,7 @@ class Answers:
             if question % 2 == 0:
                 self._hooks.guarded(self._record_collectives)()
             self._tripwire.guarded(self._set_tripwire)()
-            slots[ANSWERED] = question
+            slots[ANSWERED], progress = question, slots[PROGRESS]
 
     def _dumps(self, *, with_entries: bool) -> Iterator[Any]:
         c10d = sys.modules["torch"]._C._distributed_c10d if self._is_distributed else None
