@@ -141,3 +141,13 @@ def test_keras_fit(errdiag, backend):
         assert place(root) == ("train.py", line_of(errdiag, "(x + x) / x"))
         assert root["sample_indices"] == [94]
         assert any(name.endswith("head/kernel") for name in root["context"]["poisoned"])
+
+
+def test_a_fault_late_in_a_quick_job_has_its_step_and_its_line(errdiag):
+    body = """
+        for number in range(1000):
+            params, _ = step(params, data[88:96] if number == 777 else data[:8])
+    """
+    finding = root_of(run(errdiag, body))
+    assert finding["indices"] == [777]
+    assert place(finding) == ("train.py", line_of(errdiag, "x / x"))
