@@ -47,7 +47,7 @@ def _overhead(name: str, script: str, steps: int) -> Row:
     plain = [sys.executable, script, str(steps)]
     ours = Job(name, [ERRDIAG, "run", "--", *plain], saw_all)
     peer = Job("the plain command", plain, has_the_same_weights)
-    return Row(ours, [(peer, 1.05)], repeats=5, takes_turns=True)
+    return Row(ours, [(peer, 1.05)], repeats=9, takes_turns=True)
 
 
 def growth(scratch: Path, scale: float) -> Iterator[Growth]:
