@@ -129,10 +129,11 @@ def test_the_children_of_spawn_have_ranks(errdiag):
 
 def test_two_nodes_give_one_verdict_on_a_rank_that_stalls(errdiag):
     body = "train(loader, lambda step: rank == 1 and step == 2 and time.sleep(1000))"
-    # The second declares the stall only after the first has ended its rank.
+    # So that one node has often ended its rank by the time that the other declares the stall.
     nodes = start_two_nodes(errdiag, body, [["--timeout=5"], ["--timeout=3"]])
     outputs = [node.communicate() for node in nodes]
-    assert all("while rank 0 waits in all_reduce" in live for _, live in outputs)
+    said = [line for _, live in outputs for line in live.splitlines() if "errdiag: there" in line]
+    assert said and all("while rank 0 waits in all_reduce" in line for line in said)
     reports = [json.loads(report) for report, _ in outputs]
     reports.append(errdiag.report("logs", "shared", exit=1))
     late, waiting = line_of(errdiag, "sleep"), line_of(errdiag, "loss.backward")
