@@ -88,7 +88,7 @@ def desync(trainers: Sequence[ProcessRecord], when: float) -> list[RankedFault]:
 
 def stack_lines(trainers: Sequence[ProcessRecord]) -> Iterator[str]:
     """Every rank's stack, once for all those that share it."""
-    living = _present(trainers)
+    living = sorted(_present(trainers), key=lambda record: record.rank or 0)
     for alike in _grouped(living, lambda record: (_place(record), _wait_of(record) is None)):
         record = alike[0]
         wait = _wait_of(record)

@@ -2,6 +2,19 @@
 
 from checks.run.run_kit import BARE, PYTHON, line_of, place, root_of, script
 
+from errdiag._checks.run.records import Look, ProcessRecord
+from errdiag._checks.run.stalls import stack_lines
+from errdiag._core.failure import Location
+
+
+def test_stacks_are_listed_by_rank_whichever_process_started_first():
+    def record(rank):
+        look = Look(locations=(Location("train.py", 10 + rank, "main"),))
+        return ProcessRecord(pid=1, parent=0, program="", started=0.0, rank=rank, look=look)
+
+    heads = list(stack_lines([record(1), record(0)]))[::2]
+    assert heads == ["  rank 0, after 0 steps:", "  rank 1, after 0 steps:"]
+
 
 def test_a_stall_is_shown_at_once_and_the_job_goes_on(errdiag):
     body = """
