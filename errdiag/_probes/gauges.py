@@ -12,7 +12,6 @@ from typing import Any
 from errdiag._core.picture_details import Gauge
 from errdiag._processes.capacity import private_memory
 
-_NUMBERS = (int, float)
 _FIRST_STEPS = 32  # each of which is read
 _SECONDS_BETWEEN_READS = 0.25
 _RATE_NAME = re.compile(r"(?<![A-Za-z])(?:lr|learning_rate)\W*$")
@@ -49,7 +48,7 @@ def rate_of(groups: Iterable[dict[str, Any]]) -> float | None:
     greatest = None
     for group in groups:
         rate: Any = group.get("lr")
-        if isinstance(rate, _NUMBERS) or getattr(rate, "is_cpu", False):
+        if isinstance(rate, int | float) or getattr(rate, "is_cpu", False):
             greatest = float(rate) if greatest is None else max(greatest, float(rate))
     return greatest
 

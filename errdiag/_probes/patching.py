@@ -48,11 +48,10 @@ class Hooks:
         before: Callback | None = None,
         after: Callback | None = None,
         failed: Callback | None = None,
-    ) -> Callable[[], None]:
+    ) -> None:
         """Wrap `holder.name`. Each callback gets its arguments, after the result or the error.
 
-        `before` may return a tuple, which takes the place of the positional arguments. What
-        is returned takes the wrapper away again, unless another has been put around it.
+        `before` may return a tuple, which takes the place of the positional arguments.
         """
         original = getattr(holder, name)
         rescue = failed and self.guarded(failed)
@@ -81,12 +80,7 @@ class Hooks:
                     self._fail(error)
             return result
 
-        def remove() -> None:
-            if getattr(holder, name) is watched:
-                setattr(holder, name, original)
-
         setattr(holder, name, watched)
-        return remove
 
 
 def _is_the_jobs(error: Exception) -> bool:

@@ -17,7 +17,6 @@ from errdiag._checks.run.inside.torch_weights import Weights, read_scalars
 from errdiag._checks.run.pulse import BACKWARDS
 
 _MOST_HELD_BACK = 2000
-_ENGINE = "_engine_run_backward"
 
 
 @dataclass
@@ -38,8 +37,7 @@ class TorchSteps:
         self._recorder, self._steps, self._torch = recorder, steps, torch
         self._hooks = hooks = recorder.hooks("The steps and their losses")
         self.before_backward: list[Callable[[Any], None]] = []  # with the loss
-        self._has_optimizer = self._calls_backward = False
-        self._unhook_grad: Callable[[], None] = lambda: None
+        self._has_optimizer = False
         self._begin()
         recorder.on_fork.append(self._begin)
         recorder.on_flush.append(hooks.guarded(self._flush))
@@ -48,7 +46,7 @@ class TorchSteps:
     def _begin(self) -> None:
         self._held: list[_HeldBack] = []
         self._has_gradients = self._takes_gradients = False
-        self._is_in_grad = False
+        self._calls_backward = self._is_in_grad = False
         self._depth = 0
         self.weights = Weights(self._torch, self._hooks.guarded(self._flush))
         self._scaler: Callable[[], Any] = lambda: None
@@ -59,10 +57,9 @@ class TorchSteps:
         leave = {"after": self._after_backward, "failed": self._after_backward}
         hooks.around(torch.autograd, "backward", before=self._before_backward, **leave)
         # Beneath `grad`, which torch.compile knows by its identity.
-        if hasattr(torch.autograd, _ENGINE):
+        if hasattr(torch.autograd, "_engine_run_backward"):
             leave = {"after": self._after_grad, "failed": self._after_grad}
-            ends = {"before": self._before_grad, **leave}
-            self._unhook_grad = hooks.around(torch.autograd, _ENGINE, **ends)
+            hooks.around(torch.autograd, "_engine_run_backward", before=self._before_grad, **leave)
         optimizers = sys.modules["torch.optim.optimizer"]
         hooks.around(optimizers.Optimizer, "__init__", after=self._on_optimizer)
         optimizers.register_optimizer_step_post_hook(hooks.guarded(self._after_update))
@@ -105,9 +102,7 @@ class TorchSteps:
                 self._after_backward(outcome)
 
     def _before_backward(self, tensors: Any = None, *_: Any, **__: Any) -> None:
-        if not (self._calls_backward or self._depth):
-            self._calls_backward = True
-            self._unhook_grad()  # from now on it would only cost each step some time
+        self._calls_backward |= not self._depth
         self._enter(tensors)
 
     def _enter(self, tensors: Any) -> None:
