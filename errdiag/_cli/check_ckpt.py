@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from errdiag._cli.options import argument
 from errdiag._cli.runner import Invocation, check_command
 from errdiag._core.report import Report
 
@@ -16,10 +17,7 @@ def check_ckpt(
     call: Invocation,
     path: Annotated[
         str,
-        typer.Argument(
-            metavar="PATH",
-            help="A checkpoint file or folder, or a run folder. May be s3:// or gs://.",
-        ),
+        argument("PATH", "A checkpoint file or folder, or a run folder. May be s3:// or gs://."),
     ],
     latest_good: Annotated[
         bool,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
+from errdiag._cli.options import argument
 from errdiag._cli.runner import Invocation, check_command
 from errdiag._cli.scan import BadIndices, Repairs
 from errdiag._core.report import Report
@@ -14,9 +13,7 @@ from errdiag._core.report import Report
 @check_command("scan")
 def merge(
     call: Invocation,
-    paths: Annotated[
-        list[str], typer.Argument(metavar="REPORT...", help="The JSON report of every shard.")
-    ],
+    paths: Annotated[list[str], argument("REPORT...", "The JSON report of every shard.")],
     bad_indices: BadIndices = None,
     repair_list: Repairs = None,
 ) -> Report:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
-from errdiag._cli.options import flag
+from errdiag._cli.options import argument, flag
 from errdiag._cli.runner import Invocation, check_command
 from errdiag._core.report import Report
 from errdiag._settings.setting import Panel
@@ -23,7 +21,7 @@ Repairs = Annotated[
 @check_command("scan", "scan", "error_handling")
 def scan(
     call: Invocation,
-    target: Annotated[list[str], typer.Argument(metavar="TARGET | -- COMMAND...", help=_TARGET)],
+    target: Annotated[list[str], argument("TARGET | -- COMMAND...", _TARGET)],
     dataset: Annotated[
         str | None, flag("--dataset", "NAME", Panel.WHICH, "One of several, or one split.")
     ] = None,

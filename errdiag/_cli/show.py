@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
-from errdiag._cli.options import flag
+from errdiag._cli.options import argument, flag
 from errdiag._cli.output import Output
 from errdiag._core.redaction import redacted
 from errdiag._core.report import Report
@@ -15,9 +13,7 @@ from errdiag.errors import ConfigError
 
 
 def show(
-    path: Annotated[
-        str, typer.Argument(metavar="REPORT", help="A JSON report, or - for standard input.")
-    ],
+    path: Annotated[str, argument("REPORT", "A JSON report, or - for standard input.")],
     format: Annotated[
         str, flag("--format", "FORMAT", None, f"What to print: {', '.join(FORMATS)}.")
     ] = "table",

@@ -235,10 +235,8 @@ def _plain_message(error: BaseException) -> str | None:
     stream = next((part for part in error.args[1:] if hasattr(part, "read")), None)
     if stream is None or getattr(error, "errno", None):
         return None
-    if has_base(stream, "webdataset", "Pipe") and stream.status not in (
-        None,
-        *stream.ignore_status,
-    ):
+    is_a_command = has_base(stream, "webdataset", "Pipe")
+    if is_a_command and stream.status not in (None, *stream.ignore_status):
         return f"the command that fetches it exited with status {stream.status}"
     return str(error.args[0]).partition(" @ <")[0]
 
