@@ -30,8 +30,11 @@ def free_memory(in_use: int = 0) -> int | None:
 
 def private_memory(pid: int | None) -> int | None:
     """A process's resident bytes, less the pages of files, which the kernel can take back."""
-    pages = _numbers(f"/proc/{pid}/statm")
-    return (pages[1] - pages[2]) * mmap.PAGESIZE if pages and pages[1] else None
+    # As bytes, since a training process pays for each look.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, of_files, *_ = map(int, file.read(256).split())
+        return (resident - of_files) * mmap.PAGESIZE if resident else None
+    return None
 
 
 def _memory_limits() -> list[int]:

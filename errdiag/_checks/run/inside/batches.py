@@ -7,35 +7,23 @@ source are matched by value against the caller's variables, which shows how far 
 from __future__ import annotations
 
 import _thread
-import itertools
-import marshal
-import math
 import sys
-from collections import Counter, UserDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+from errdiag._checks.run.inside.marks import Mark, arrays_in, mark_of
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.splits import beneath_subsets
 from errdiag._checks.run.pulse import BATCHES
 
 _REMEMBERED = 300
-_MOST_ARRAYS = 8
-_ELEMENTS = 61
 _MOST_FRAMES = 12
 _MOST_MATCHES = 300
 _USES_TO_FILL_A_QUEUE = 16
 _IS_FUNCTION = 1  # CO_OPTIMIZED
-_LIBRARIES = {"Tensor": "torch", "ndarray": "numpy"}
-_SEQUENCES = (list, tuple)
-_CONTAINERS = (*_SEQUENCES, dict, UserDict)
-
-
-class Mark(NamedTuple):
-    shape: tuple[int, ...]
-    elements: int  # a hash of a few
 
 
 class Batch(NamedTuple):
@@ -53,7 +41,7 @@ class Batch(NamedTuple):
 
     def has(self, array: Any) -> bool:
         """Whether `array`, on the host, equals one that the loader delivered in it."""
-        return getattr(array, "is_cpu", True) and _mark(array) in self.marks
+        return getattr(array, "is_cpu", True) and mark_of(array) in self.marks
 
 
 @dataclass
@@ -87,8 +75,8 @@ class Batches:
         self._is_fresh = False  # `source` has delivered since the last use
 
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
-        hosts = [array for array in _arrays(data) if getattr(array, "is_cpu", True)]
-        marks = tuple(filter(None, map(_mark, hosts)))
+        hosts = [array for array in arrays_in(data) if getattr(array, "is_cpu", True)]
+        marks = tuple(filter(None, map(mark_of, hosts)))
         batch = Batch(source.delivered, indices, marks, source.name, source.loader)
         source.recent.append(batch)
         source.delivered += 1
@@ -155,8 +143,8 @@ class Batches:
     def holding(self, arrays: Iterable[Any]) -> Batch | None:
         """The latest batch that one of these NumPy arrays is a part of, in whatever shape."""
         recent = self.source.recent if self.source else ()
-        for _, elements in filter(None, map(_mark, arrays)):
-            same = [b for b in recent if any(mark.elements == elements for mark in b.marks)]
+        for _, elements in filter(None, map(mark_of, arrays)):
+            same = [b for b in recent if any(known == elements for _, known in b.marks)]
             if same and _are_alike(same):
                 return same[-1]
         return None
@@ -196,8 +184,8 @@ def _match(
             variables.clear()  # a copy, which would keep the job's tensors alive
         votes: Counter[int] = Counter()
         for value in values:
-            arrays = (array for array in _arrays(value) if _has_a_like(source, array))
-            marks = {mark for array in arrays if (mark := _mark(array)) and counts(array)}
+            arrays = (array for array in arrays_in(value) if _has_a_like(source, array))
+            marks = {mark for array in arrays if (mark := mark_of(array)) and counts(array)}
             owners = [[b for b in source.recent if mark in b.marks] for mark in marks]
             # An equal batch of an earlier epoch has the same samples.
             sure = {same[-1].number for same in owners if same and _are_alike(same)}
@@ -220,7 +208,7 @@ def _are_alike(batches: list[Batch]) -> bool:
 def _has_a_like(source: BatchSource, array: Any) -> bool:
     """Only an array with a batch's number of rows is worth reading from its device."""
     rows = None if getattr(array, "is_nested", False) else tuple(array.shape[:1])
-    return any(mark.shape[:1] == rows for b in source.recent for mark in b.marks)
+    return any(shape[:1] == rows for b in source.recent for shape, _ in b.marks)
 
 
 def _callers() -> Iterator[FrameType]:
@@ -229,41 +217,3 @@ def _callers() -> Iterator[FrameType]:
         if not str(frame.f_globals.get("__name__")).startswith("errdiag."):
             yield frame
         frame = frame.f_back
-
-
-def _arrays(value: Any, depth: int = 3) -> list[Any]:
-    """The first few arrays in a batch."""
-    kind = type(value)
-    if library := _LIBRARIES.get(kind.__name__):
-        return [value] if kind.__module__ == library else []
-    if not depth or not issubclass(kind, _CONTAINERS):
-        return []
-    items = value if issubclass(kind, _SEQUENCES) else value.values()
-    found: list[Any] = []
-    for item in itertools.islice(items, _MOST_ARRAYS):
-        found += _arrays(item, depth - 1)
-    return found[:_MOST_ARRAYS]
-
-
-def _mark(array: Any) -> Mark | None:
-    """None unless it is a dense array of numbers. It reads a few elements, and copies nothing."""
-    library = type(array).__module__
-    is_numpy = library == "numpy" and array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
-    if not is_numpy and library != "torch":
-        return None
-    try:
-        shape = rest = tuple(array.shape)
-        while len(rest) > 1 and rest[0]:
-            if array.flags.c_contiguous if is_numpy else array.is_contiguous():
-                break
-            array, rest = array[0], rest[1:]
-        size = math.prod(rest)
-        gap = size // _ELEMENTS | 1
-        if is_numpy:
-            some = array.reshape(-1)[::gap]
-        else:  # in one operation, as every step pays for it
-            stride = array.stride(0) if len(rest) == 1 else 1
-            some = array.as_strided((-(-size // gap),), (gap * stride,))
-        return Mark(shape, hash(marshal.dumps(some.tolist(), 2)))  # so NaN equals NaN
-    except RuntimeError:  # sparse, nested, quantized, meta, or freed, as FSDP leaves its weights
-        return None
