@@ -11,7 +11,14 @@ from errdiag._blame.case import Case
 from errdiag._blame.events import Fate
 from errdiag._blame.verdict import Verdict
 from errdiag._checks.run.events import RecordedEvent
-from errdiag._checks.run.records import NON_FINITE, SHUFFLED, THREAD, NodeRecord, RunFault
+from errdiag._checks.run.records import (
+    NON_FINITE,
+    SHUFFLED,
+    THREAD,
+    NodeRecord,
+    RunFault,
+    caught_topic,
+)
 from errdiag._core.hint import Hint
 from errdiag._core.ranges import IndexSet
 from errdiag._core.report import INDEX_LIMIT, Finding
@@ -61,6 +68,7 @@ def lived_past(nodes: Sequence[NodeRecord], *, has_failed: bool) -> Iterator[Fin
         for record in node.processes:
             for topic, fault in record.faults.items():
                 is_blamed = topic == NON_FINITE and fault.failure.severity != "warning"
+                is_blamed |= bool(record.death and topic == caught_topic(record.death.failure))
                 if not is_blamed and (topic != THREAD or (has_failed and record.is_trainer)):
                     groups[group_key(fault.failure)].append((record.rank, fault))
     for alike in groups.values():

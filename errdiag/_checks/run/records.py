@@ -14,6 +14,11 @@ THREAD = "thread"  # an exception that ended a thread other than the main one
 SHUFFLED = "shuffled"  # in `shared`, if the order of a loader's dataset may be a random draw
 
 
+def caught_topic(failure: Failure) -> str:
+    """The topic of an exception that the script has caught, one for each class and line."""
+    return f"caught {failure.exception_type} {' '.join(map(str, failure.locations[:1]))}"
+
+
 @dataclass(kw_only=True)
 class Plan:
     """What the job's processes are asked to do."""

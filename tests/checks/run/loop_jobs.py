@@ -17,6 +17,8 @@ import torch._dynamo  # every optimizer imports it, so the forks share it
 from torch import nn
 from torch.utils.data import DataLoader
 
+from errdiag._checks.run.records import caught_topic
+
 torch.set_num_threads(1)
 torch.manual_seed(0)
 X = torch.randn(80, 4)
@@ -226,18 +228,27 @@ def healthy_skip_of_a_batch():
     fit(batches(iter(DataLoader(Unreadable(), 4))))
 
 
-if __name__ == "__main__":
+def run_each(jobs):
     [deaths] = [x for x in gc.get_objects() if type(x).__name__ == "Deaths"]
     gc.freeze()
     for name in sys.argv[1:]:
         if not os.fork():
             with contextlib.suppress(SystemExit):
-                globals()[name]()
+                jobs[name]()
             deaths._say_goodbye()
             record = deaths._recorder.record
+            if record.death:  # as the report has it
+                record.faults.pop(caught_topic(record.death.failure), None)
             faults = filter(None, [record.death, *record.faults.values()])
-            found = [(f.failure.rule, f.step, list(f.samples)) for f in faults]
+            found = [
+                (f.failure.context.get("outcome", f.failure.rule), f.step, list(f.samples))
+                for f in faults
+            ]
             with open(f"{name}.json", "w") as file:
                 json.dump([found, record.not_checked], file)
             os._exit(0)
         os.wait()
+
+
+if __name__ == "__main__":
+    run_each(globals())

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+from errdiag._checks.run.inside.frames import variables_of
 from errdiag._checks.run.inside.marks import Mark, arrays_in, mark_of
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.splits import beneath_subsets
@@ -23,7 +24,6 @@ _REMEMBERED = 300
 _MOST_FRAMES = 12
 _MOST_MATCHES = 300
 _USES_TO_FILL_A_QUEUE = 16
-_IS_FUNCTION = 1  # CO_OPTIMIZED
 
 
 class Batch(NamedTuple):
@@ -59,6 +59,12 @@ class BatchSource:
     lags: list[int] = field(default_factory=list)  # behind the newest, as matched by value
     newest_at_first_use: int | None = None
     thread: int = 0  # that which last read it
+    pass_ends: tuple[int, int] = (0, 0)  # `delivered` after the last pass, and the last trained on
+
+    def end_pass(self) -> None:
+        before, trained = self.pass_ends
+        self.pass_ends = (self.delivered, self.delivered if self.used >= before else trained)
+        self.is_exhausted = True
 
 
 class Batches:
@@ -140,6 +146,11 @@ class Batches:
         if self.source:
             self.source.finished = self.source.used
 
+    def left_unused(self) -> int:
+        """How many batches came after the last that was trained on, in the same pass."""
+        source = self._trained
+        return 0 if source is None or any(source.lags) else source.pass_ends[1] - 1 - source.used
+
     def holding(self, arrays: Iterable[Any]) -> Batch | None:
         """The latest batch that one of these NumPy arrays is a part of, in whatever shape."""
         recent = self.source.recent if self.source else ()
@@ -178,12 +189,8 @@ def _match(
 ) -> Batch | None:
     """The batch that the innermost variable belongs to, of those that belong to just one."""
     for frame, _ in zip(frames, range(_MOST_FRAMES), strict=False):
-        variables = frame.f_locals
-        values = list(variables.values())
-        if frame.f_code.co_flags & _IS_FUNCTION and type(variables) is dict:
-            variables.clear()  # a copy, which would keep the job's tensors alive
         votes: Counter[int] = Counter()
-        for value in values:
+        for value in variables_of(frame).values():
             arrays = (array for array in arrays_in(value) if _has_a_like(source, array))
             marks = {mark for array in arrays if (mark := mark_of(array)) and counts(array)}
             owners = [[b for b in source.recent if mark in b.marks] for mark in marks]

@@ -20,10 +20,9 @@ from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.steps import Steps
 from errdiag._checks.run.records import THREAD, RunFault
 from errdiag._core.failure import Failure, Location
-from errdiag._diagnose.stacks import choose_locations, is_user_file
+from errdiag._diagnose.stacks import choose_locations
 
 _MOST_SIGNALLED = 256
-_FAULTS = (ArithmeticError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
 
 
 class Deaths:
@@ -33,7 +32,7 @@ class Deaths:
         self.explainers: list[Callable[[list[BaseException]], RunFault | None]] = []
         self.on_death: list[Callable[[], None]] = []
         self.on_goodbye: list[Callable[[], None]] = []
-        self._told = 0  # the id of the exception that was last recorded
+        self._told: object = None  # the identity of the exception that was last recorded
         self._hooks = hooks = recorder.hooks("How the processes ended")
         # The event comes whichever hook the script has installed to print the exception.
         recorder.listen("sys.excepthook", hooks.guarded(lambda _, __, error, ___: self.die(error)))
@@ -42,7 +41,6 @@ class Deaths:
         atexit.register(hooks.guarded(self._say_goodbye))
         hooks.around(sys, "exit", before=self._on_exit)
         hooks.around(os, "_exit", before=self._on_abrupt_exit)
-        hooks.around(traceback.TracebackException, "__init__", before=self._on_printing)
         hooks.when_imported("threading", self._watch_threads)
         hooks.when_imported("multiprocessing.process", self._watch_children)
 
@@ -74,41 +72,48 @@ class Deaths:
     def _die(self, error: BaseException) -> None:
         from errdiag._diagnose.capture import chain_of
 
-        chain = chain_of(error)
-        is_known = self._recorder.record.death and self._told in map(id, chain)
-        if is_known or isinstance(error, SystemExit) or self._recorder.record.is_worker:
+        if isinstance(error, SystemExit) or self._recorder.record.is_worker:
             return
-        self._told = id(error)
+        known = self._recorder.record.death
+        if known and self._told in map(identity_of, chain_of(error)):
+            # It may have been heard of on its way out, before it had passed the outer frames.
+            inner, locations = known.failure.locations, self.describe(error).locations
+            if locations[: len(inner)] == inner != locations:
+                self.record(replace(known, failure=replace(known.failure, locations=locations)))
+            return
+        self._told = identity_of(error)
         # What follows may be slow, and a launcher ends the other ranks as soon as one has failed.
         fault = RunFault(failure=self.describe(error), time=time.time())
         self.record(fault)
-        if better := next(filter(None, (explain(chain) for explain in self.explainers)), None):
-            fault = replace(better, time=fault.time)
-        elif batch := self.batch_of(error):
-            context = {**fault.failure.context, "dataset": batch.source}
-            failure = replace(fault.failure, context=context, phase=phase_of(error))
-            fault = replace(fault, failure=failure, samples=list(batch.indices))
-        self.record(fault)
+        self.record(self.explained(error, fault))
         for listener in self.on_death:
             listener()
         self._recorder.flush()
 
+    def explained(self, error: BaseException, fault: RunFault) -> RunFault:
+        """A better account of `error` than `fault`, its plain one, such as one with its samples."""
+        from errdiag._diagnose.capture import chain_of
+
+        chain = chain_of(error)
+        if better := next(filter(None, (explain(chain) for explain in self.explainers)), None):
+            return replace(better, time=fault.time)
+        if batch := self.batch_of(error):
+            context = {**fault.failure.context, "dataset": batch.source}
+            failure = replace(fault.failure, context=context, phase=phase_of(error))
+            return replace(fault, failure=failure, samples=list(batch.indices))
+        return fault
+
     def batch_of(self, error: BaseException) -> Batch | None:
         from errdiag._diagnose.capture import live_frames
 
-        in_model, in_loop = phase_of(error) in ("forward", "backward"), self._is_in_the_loop(error)
+        in_model, in_loop = phase_of(error) in ("forward", "backward"), self.is_in_the_loop(error)
         return self._steps.batches.held_by(live_frames(error), in_model=in_model, in_loop=in_loop)
 
-    def _is_in_the_loop(self, error: BaseException) -> bool:
+    def is_in_the_loop(self, error: BaseException) -> bool:
+        """Whether it came on the way from asking for a batch to taking its gradients."""
         places = traceback.walk_tb(error.__traceback__)
         lines = ((self._steps.loop.get(frame.f_code), line) for frame, line in places)
         return any(loop and min(loop) <= line <= max(loop) for loop, line in lines)
-
-    def _has_broken_a_step(self, error: Exception) -> bool:
-        """A script may also leave its loop by an exception of its own, or by StopIteration."""
-        file = getattr(sys.modules.get(type(error).__module__), "__file__", None)
-        is_its_own = file is not None and is_user_file(file)
-        return self._is_in_the_loop(error) and isinstance(error, _FAULTS) and not is_its_own
 
     def record(self, fault: RunFault) -> None:
         self._recorder.record.death = replace(fault, step=self._steps.current)
@@ -116,13 +121,10 @@ class Deaths:
 
     def _on_exit(self, code: object = None) -> None:
         """Hydra, Lightning and `mp.spawn` print an exception, and exit from its handler."""
-        if self._recorder.record.is_worker or not _is_the_main_thread():
+        if not code or self._recorder.record.is_worker or not _is_the_main_thread():
             return
         error = sys.exc_info()[1]
-        if not code:
-            if isinstance(error, Exception) and self._has_broken_a_step(error):
-                self.die(error)
-        elif error and not isinstance(error, SystemExit):
+        if error and not isinstance(error, SystemExit):
             self.die(error)
         elif not self._recorder.record.death:
             status = code if isinstance(code, int) else 1
@@ -137,12 +139,6 @@ class Deaths:
         if self._recorder.stacks is not None:  # else it is a fork that was never heard of
             self._on_exit(status)
             self._say_goodbye()
-
-    def _on_printing(self, _: Any, __: Any = None, error: Any = None, *___: Any, **kw: Any) -> None:
-        """A script may log the exception that broke its training loop, and then exit with 0."""
-        is_being_handled = isinstance(error, Exception) and error is sys.exc_info()[1]
-        if is_being_handled and self._steps.site and self._is_in_the_loop(error):
-            self.die(error)
 
     def _on_dead_thread(self, arguments: Any) -> None:
         if (
@@ -172,6 +168,12 @@ class Deaths:
 def _is_the_main_thread() -> bool:
     threading = sys.modules.get("threading")
     return threading is None or threading.current_thread() is threading.main_thread()
+
+
+def identity_of(error: BaseException) -> object:
+    """With no reference, which would keep its tensors. The next error is often given its id."""
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return id(error), places[-1:]
 
 
 def phase_of(error: BaseException) -> str | None:

@@ -66,7 +66,7 @@ class GrainLoaders:
         if self._is_the_trainers() and (hasattr(stage, "__next__") or self._steps.count):
             self._recorder.progress()
             self._recorder.pulse.slots[WAITING] = 1
-            if not self._steps.site and not self._steps.batches.source:
+            if not self._steps.site:
                 self._steps.mark_loop()
 
     def _answer(self, stage: Any, reads: list[Read], outcome: Any) -> None:
@@ -78,7 +78,8 @@ class GrainLoaders:
             return
         pulse.slots[WAITING] = 0
         if isinstance(outcome, StopIteration) and self._last:
-            self._last.is_exhausted, pulse.batch = True, ()
+            self._last.end_pass()
+            pulse.batch = ()
         elif not isinstance(outcome, BaseException) and len(reads) > (
             not hasattr(stage, "__next__")
         ):

@@ -10,6 +10,7 @@ from typing import Any
 
 from errdiag._checks.run.inside.answers import Answers
 from errdiag._checks.run.inside.batches import Batches
+from errdiag._checks.run.inside.catches import Catches
 from errdiag._checks.run.inside.deaths import Deaths
 from errdiag._checks.run.inside.parts import Parts
 from errdiag._checks.run.inside.recorder import Recorder
@@ -37,6 +38,7 @@ def start(folder: str) -> None:
     steps = Steps(recorder, Batches(recorder))
     parts = Parts(recorder, steps, Deaths(recorder, steps), Saves(recorder, steps))
     Answers(recorder, parts.deaths)
+    Catches(recorder, steps, parts.deaths)
     recorder.hooks("PyTorch").when_imported("torch", partial(_watch_torch, parts))
     for name in _FRAMEWORKS:
         when_imported(name, partial(_on_framework, parts, name))

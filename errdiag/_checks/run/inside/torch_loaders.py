@@ -126,7 +126,7 @@ class TorchLoaders:
             self._recorder.pulse.slots[WAITING] = 1
             self._outlives_failures |= self._failed is not None
             self._fault = self._failed = None
-            if not self._steps.site and not self._steps.batches.source:
+            if not self._steps.site:
                 self._steps.mark_loop()
 
     def _deliver(self, data: Any, iterator: Any) -> None:
@@ -140,7 +140,7 @@ class TorchLoaders:
             self._recorder.pulse.slots[WAITING] = 0
             _taken(known, iterator)
             if isinstance(error, StopIteration):
-                known.source.is_exhausted = True
+                known.source.end_pass()
                 self._recorder.pulse.batch = ()
                 self._workers = [worker for worker in self._workers if worker.exitcode != 0]
             else:

@@ -15,6 +15,7 @@ import jax
 
 from errdiag._checks.run.inside.for_jax.local import Loss
 from errdiag._checks.run.inside.for_jax.outline import Outline
+from errdiag._checks.run.inside.frames import variables_of
 from errdiag._diagnose.stacks import is_our_file
 
 Run = Callable[..., Sequence[Any]]
@@ -78,14 +79,12 @@ def names_of(operands: Sequence[Any], function: Any, args: Any, kwargs: Any) -> 
 
     arguments = _by_name(function, args, kwargs)
     for frame in _wrapping_frames():
-        variables = frame.f_locals
+        variables = variables_of(frame)
         outer, named = variables.get("args"), variables.get("kwargs")
         # That of nnx.cached_partial is given only the last arguments.
         if isinstance(outer, tuple) and frame.f_code.co_name != "cache_args_wrapper":
             wrapped = getattr(variables.get("self"), "__wrapped__", function)
             arguments = _by_name(wrapped, outer, named if isinstance(named, dict) else {})
-        if type(variables) is dict:
-            variables.clear()  # a copy, which would keep the job's arrays alive
     known: dict[int, str] = {}
     for name, value in reversed(arguments):
         for path, leaf in jax.tree_util.tree_leaves_with_path(value):
@@ -105,10 +104,7 @@ def _names_in_keras(args: Any) -> dict[int, str]:
     fit = next((f for f in frames if f.f_code.co_name == "fit" and _package(f) == "keras"), None)
     if fit is None or not args or not isinstance(args[0], tuple):
         return {}
-    variables = fit.f_locals
-    model = variables["self"]
-    if type(variables) is dict:
-        variables.clear()
+    model = variables_of(fit)["self"]
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     pairs = (zip(*pair, strict=False) for pair in zip(args[0], groups, strict=False))
     return {id(value): variable.path for pair in pairs for value, variable in pair}

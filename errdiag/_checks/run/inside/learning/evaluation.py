@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from errdiag._checks.run.inside.learning.frames import variables_of
+from errdiag._checks.run.inside.frames import variables_of
 from errdiag._checks.run.inside.learning.passes import Pass, Passes
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._core.failure import Failure

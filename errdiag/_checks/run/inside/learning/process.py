@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from errdiag._checks.run.inside.for_jax import checks
+from errdiag._checks.run.inside.frames import variables_of
 from errdiag._checks.run.inside.learning.evaluation import Evaluation
-from errdiag._checks.run.inside.learning.frames import variables_of
 from errdiag._checks.run.inside.learning.labels import Labels
 from errdiag._checks.run.inside.learning.order import Order
 from errdiag._checks.run.inside.learning.passes import Passes
