@@ -158,6 +158,67 @@ def skipped_in_a_helper():
         step(x)
 
 
+def fit_with_a_guard(before, epochs=1):
+    def guarded(x):
+        try:
+            return loss_of(before(x))
+        except RuntimeError:
+            print("skipping a batch")
+
+    optimizer, loader = torch.optim.SGD(MODEL.parameters(), 0.01), DataLoader(X, 4)
+    for _ in range(epochs):
+        for x in loader:
+            if (loss := guarded(x)) is not None:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def skipped_by_a_guard():
+    fit_with_a_guard(breaking(5))
+
+
+def all_skipped_by_a_guard():
+    fit_with_a_guard(breaking(*range(40)), epochs=2)
+
+
+def skipped_by_its_own_check():
+    optimizer = torch.optim.SGD(MODEL.parameters(), 0.01)
+    for step, x in enumerate(DataLoader(X, 4)):
+        try:
+            assert step != 5
+        except AssertionError:
+            print("skipping a batch")
+            continue
+        loss_of(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def healthy_fallback_in_the_loop():
+    optimizer = torch.optim.SGD(MODEL.parameters(), 0.01)
+    for number, x in enumerate(DataLoader(X, 4), 1):
+        try:
+            x = x.view(5, -1)
+        except RuntimeError:
+            print("kept as it is")
+        loss_of(x).backward()
+        if not number % 8:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def healthy_fallback_in_the_model():
+    def before(x):
+        try:
+            return torch.nn.Linear(5, 4)(x)
+        except RuntimeError:
+            print("no fast path")
+            return x
+
+    fit(DataLoader(X, 4), before)
+
+
 def skipped_for_its_memory():
     optimizer, before = torch.optim.SGD(MODEL.parameters(), 0.01), breaking(5)
     alive = weakref.WeakSet()

@@ -12,7 +12,9 @@ TOLD = ("printed", "warned", "logged_to_a_file", "printed_through_a_tee", "print
 TOLD += ("printed_before_an_evaluation", "the_rest_skipped")
 HEALTHY = ("probe", "metric_that_is_undefined", "end_of_an_epoch", "ways_to_stop")
 HEALTHY += ("fallback_in_a_helper", "evaluation_on_the_training_data", "export_that_fails")
+HEALTHY += ("fallback_in_the_model", "fallback_in_the_loop")
 SURVIVED = ("one_of_a_sweep", "skipped_in_a_helper", "skipped_for_its_memory")
+SURVIVED += ("skipped_by_a_guard", "skipped_by_its_own_check")
 EXPECTED = {
     **{name: [["exception", 5, BATCH]] for name in TOLD},
     "printed_with_no_loader": [["exception", 5, []]],
@@ -20,6 +22,7 @@ EXPECTED = {
     "the_rest_skipped_with_no_loader": [["exception", 5, []]],
     "printed_in_the_first_step": [["exception", 0, FIRST]],
     "all_skipped": [["exception", 0, FIRST]],
+    "all_skipped_by_a_guard": [["exception", 0, FIRST]],
     "two_skipped": [["survived", 5, [*BATCH, 76, 77, 78, 79]]],
     "two_skipped_with_no_loader": [["survived", 5, []]],
     "unreadable_and_skipped": [["survived", 5, [21]]],

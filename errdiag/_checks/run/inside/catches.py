@@ -1,13 +1,8 @@
-"""Hears of an error in the training loop that the script catches, as its handler tells or exits.
-
-Tracing the loop's frames would hear of every one, and would slow all of the job's Python.
-"""
+"""Judges the errors that a script catches, by what they have cost its training."""
 
 from __future__ import annotations
 
-import atexit
 import functools
-import os
 import sys
 import time
 import traceback
@@ -16,19 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from errdiag._checks.run.inside.batches import BatchSource
-from errdiag._checks.run.inside.deaths import Deaths, identity_of, phase_of
-from errdiag._checks.run.inside.frames import variables_of
+from errdiag._checks.run.inside.deaths import Deaths, phase_of
+from errdiag._checks.run.inside.handlers import Handlers
 from errdiag._checks.run.inside.loops import loop_around
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.steps import Steps
-from errdiag._checks.run.pulse import BATCHES, PROGRESS
+from errdiag._checks.run.pulse import BACKWARDS, BATCHES
 from errdiag._checks.run.records import RunFault, caught_topic
-from errdiag._diagnose.stacks import is_user_file
 
-_FAULTS = (
-    *(ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, NameError),
-    *(OSError, RuntimeError, TypeError, ValueError),
-)
 _MOST_EXPLAINED = 20  # later ones are only counted
 _FEWEST_IN_A_ROW = 3
 _FEWEST_UNUSED = 8
@@ -36,13 +26,12 @@ _WENT_ON = "The script caught this and went on, without the work that it broke o
 
 
 @dataclass
-class _Streak:
-    """The errors that were caught since the last step."""
-
-    first: RunFault
-    batch: int  # the number of the one that the first came on
-    count: int = 0
-    has_gone_on: Callable[[], bool] = bool  # the loop, after the latest
+class _Catch:
+    fault: RunFault
+    batch: int  # how many had come
+    backwards: int  # and how many backward passes had begun
+    is_after_backward: bool  # or in it
+    has_gone_on: Callable[[], bool]  # its loop
 
 
 class Catches:
@@ -50,58 +39,56 @@ class Catches:
 
     def __init__(self, recorder: Recorder, steps: Steps, deaths: Deaths) -> None:
         self._recorder, self._steps, self._deaths = recorder, steps, deaths
-        self._hooks = hooks = recorder.hooks("Errors that the script catches")
-        self._handled = sys.exc_info  # a write may come when the modules have been taken down
+        hooks = recorder.hooks("Errors that the script catches")
+        # Not before there is a suspect, as every batch pays for a listener.
+        self._listen_to_batches = functools.cache(
+            lambda: steps.batches.on_delivery.append(hooks.guarded(self._on_delivery))
+        )
         self._begin()
         recorder.on_fork.append(self._begin)
-        recorder.on_training.append(functools.cache(hooks.guarded(self._watch_streams)))
         deaths.on_goodbye.append(hooks.guarded(self._on_goodbye))
-        hooks.around(sys, "exit", before=self._on_telling)
-        hooks.around(os, "_exit", before=self._on_telling)
-        hooks.around(traceback.TracebackException, "__init__", before=self._on_traceback)
-        hooks.when_imported("logging", self._watch_logging)
+        Handlers(recorder, hooks, self._judge)
 
     def _begin(self) -> None:
-        self._heard: object = None  # a handler may say much of one error
-        self._streak: _Streak | None = None
+        self._streak: tuple[_Catch, _Catch, int] | None = None  # the first, the last, how many
+        self._suspect: _Catch | None = None  # worth a warning if its batch gets no gradient
         self._causes: set[str] = set()
         self._count = 0
 
-    def _watch_streams(self) -> None:
-        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-            theirs = vars(stream).get("write")
-            self._hooks.around(stream, "write", before=self._on_telling)
-            if theirs is None:
-                atexit.register(_release, stream, stream.write)
-
-    def _watch_logging(self, logging: Any) -> None:
-        # Not `handle`: a handler that walks the stack for its caller would find us.
-        self._hooks.around(logging.Logger, "makeRecord", before=self._on_telling)
-
-    def _on_telling(self, *_: Any, **__: Any) -> None:
-        error = self._handled()[1]
-        if error is not None and not self._recorder.record.has_said_goodbye and _is_a_fault(error):
-            self._hear(error)
-
-    def _on_traceback(
-        self, _: Any, __: Any = None, error: Any = None, *___: Any, **kw: Any
-    ) -> None:
-        if isinstance(error, Exception) and error is self._handled()[1]:
-            self._hear(error)
-
-    def _hear(self, error: BaseException) -> None:
-        progress = self._recorder.pulse.slots[PROGRESS]
-        heard = (identity_of(error), id(error.__traceback__), progress)
-        if heard == self._heard or not self._recorder.record.is_trainer:
+    def _judge(self, error: BaseException) -> None:
+        slots, source = self._recorder.pulse.slots, self._steps.batches.source
+        has_cost_work, phase = self._has_broken_off_the_loop(error), phase_of(error)
+        may_be_fatal = has_cost_work or self._deaths.is_in_the_loop(error)
+        # As one that `training_step` or a decorator catches, which are no part of the loop.
+        is_the_models = source and phase == "forward" and sys.modules["torch"].is_grad_enabled()
+        if not (may_be_fatal or is_the_models):
             return
-        self._heard = heard
-        has_cost_work = self._has_broken_off_the_loop(error)
-        if has_cost_work or self._deaths.is_in_the_loop(error):
-            try:
-                self._note(error, has_cost_work=has_cost_work)
-            finally:  # the job goes on, and may have caught this to get its memory back
-                for frame, _ in traceback.walk_tb(error.__traceback__):
-                    variables_of(frame)
+        fault, is_new = self._account_of(error, may_be_fatal=may_be_fatal)
+        # With no loader, all that shows a loop to go on is that it did after this error before.
+        has_gone_on = _goes_on(source) if source else lambda: not is_new
+        is_late = phase in ("backward", "update")
+        catch = _Catch(fault, slots[BATCHES], slots[BACKWARDS], is_late, has_gone_on)
+        if has_cost_work or (may_be_fatal and fault.failure.phase):
+            self._warn(fault)
+        else:
+            self._suspect = catch
+            self._listen_to_batches()
+        last = catch if may_be_fatal else replace(catch, has_gone_on=lambda: True)
+        first, _, count = self._current_streak() or (catch, catch, 0)
+        self._streak = (first, last, count + 1)
+
+    def _current_streak(self) -> tuple[_Catch, _Catch, int] | None:
+        """The errors that were caught since training last got any further."""
+        if not self._streak or (last := self._streak[1]).fault.step != self._steps.current:
+            return None
+        has_had_gradients = last.backwards != self._recorder.pulse.slots[BACKWARDS]
+        return None if has_had_gradients and not last.is_after_backward else self._streak
+
+    def _on_delivery(self, *_: Any) -> None:
+        suspect, self._suspect = self._suspect, None
+        backwards = self._recorder.pulse.slots[BACKWARDS]
+        if suspect and suspect.backwards == backwards and suspect.has_gone_on():
+            self._warn(suspect.fault)
 
     def _has_broken_off_the_loop(self, error: BaseException) -> bool:
         """Whether it has left a training loop, or the model on the way to an update."""
@@ -118,26 +105,19 @@ class Catches:
         # A later line may try an export, or an evaluation, after all the training.
         return line <= max(known[handler.f_code]) or phase == "update"
 
-    def _note(self, error: BaseException, *, has_cost_work: bool) -> None:
-        slots, source = self._recorder.pulse.slots, self._steps.batches.source
+    def _account_of(self, error: BaseException, *, may_be_fatal: bool) -> tuple[RunFault, bool]:
+        """And whether it is the first of its class and line."""
         fault = RunFault(failure=self._deaths.describe(error), time=time.time())
-        is_new = caught_topic(fault.failure) not in self._causes
-        fault = replace(self._explained(error, fault, is_new=is_new), step=self._steps.current)
-        if has_cost_work or fault.failure.phase:
-            self._warn(fault)
-        if self._streak is None or self._streak.first.step != fault.step:
-            self._streak = _Streak(fault, slots[BATCHES])
-        self._streak.count += 1
-        # With no loader, all that shows a loop to go on is that it did so after this error before.
-        self._streak.has_gone_on = _is_read_again(source) if source else lambda: not is_new
-
-    def _explained(self, error: BaseException, fault: RunFault, *, is_new: bool) -> RunFault:
+        topic = caught_topic(fault.failure)
+        is_new = topic not in self._causes
         self._count += 1
-        if is_new and len(self._causes) < _MOST_EXPLAINED:
-            self._causes.add(caught_topic(fault.failure))
+        if is_new and may_be_fatal and len(self._causes) < _MOST_EXPLAINED:
+            self._causes.add(topic)
             self._deaths.die(error)  # as the job may hang in its clean-up, or be killed
-            return self._recorder.record.death or fault
-        return self._deaths.explained(error, fault) if self._count <= _MOST_EXPLAINED else fault
+            fault = self._recorder.record.death or fault
+        elif self._count <= _MOST_EXPLAINED:
+            fault = self._deaths.explained(error, fault)
+        return replace(fault, step=self._steps.current), is_new
 
     def _warn(self, fault: RunFault) -> None:
         topic, failure = caught_topic(fault.failure), fault.failure
@@ -153,32 +133,26 @@ class Catches:
             self._recorder.add_fault(topic, known)
 
     def _on_goodbye(self) -> None:
-        streak, record = self._streak, self._recorder.record
-        if streak and streak.first.step == self._steps.current and not record.death:
-            batches = self._recorder.pulse.slots[BATCHES] - streak.batch + 1
-            have_all_failed = streak.count >= max(batches, _FEWEST_IN_A_ROW)
-            if have_all_failed or not streak.has_gone_on():
-                self._deaths.record(replace(streak.first, count=streak.count))
-        elif not record.death and (unused := self._steps.batches.left_unused()) >= _FEWEST_UNUSED:
+        self._on_delivery()
+        if self._recorder.record.death:
+            return
+        if streak := self._current_streak():
+            first, last, count = streak
+            batches = self._recorder.pulse.slots[BATCHES] - first.batch + 1
+            if count >= max(batches, _FEWEST_IN_A_ROW) or not last.has_gone_on():
+                self._deaths.record(replace(first.fault, count=count))
+        elif (unused := self._steps.batches.left_unused()) >= _FEWEST_UNUSED:
             self._recorder.not_checked(
                 f"The last {unused:,} batches of the last pass that was trained on: they got no "
                 "gradient. An `except` block that says nothing may have skipped them."
             )
 
 
-def _release(stream: Any, hook: Any) -> None:
-    """The hook makes a cycle, and a stream that is collected from one may lose what it holds."""
-    if stream.write is hook:
-        del stream.write
-
-
-def _is_a_fault(error: BaseException) -> bool:
-    """A script may also leave its loop by StopIteration, an alarm, or a class of its own."""
-    file = getattr(sys.modules.get(type(error).__module__), "__file__", None)
-    is_meant = isinstance(error, TimeoutError) or (file is not None and is_user_file(file))
-    return isinstance(error, _FAULTS) and not is_meant
-
-
-def _is_read_again(source: BatchSource) -> Callable[[], bool]:
-    delivered = source.delivered
-    return lambda: source.is_exhausted or source.delivered > delivered
+def _goes_on(source: BatchSource) -> Callable[[], bool]:
+    """Tells later whether the pass that is now under way has been asked for another batch."""
+    iterator, delivered, ends = source.iterator, source.delivered, source.pass_ends
+    return lambda: (
+        source.is_exhausted
+        or source.pass_ends != ends
+        or (source.iterator is iterator and source.delivered > delivered)
+    )
