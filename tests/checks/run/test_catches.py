@@ -13,6 +13,8 @@ TOLD += ("printed_before_an_evaluation", "the_rest_skipped")
 HEALTHY = ("probe", "metric_that_is_undefined", "end_of_an_epoch", "ways_to_stop")
 HEALTHY += ("fallback_in_a_helper", "evaluation_on_the_training_data", "export_that_fails")
 HEALTHY += ("fallback_in_the_model", "fallback_in_the_loop")
+HEALTHY += ("talk_of_infinity",)
+REFUSED = ("left", "left_in_silence", "skipped", "skipped_in_silence")
 SURVIVED = ("one_of_a_sweep", "skipped_in_a_helper", "skipped_for_its_memory")
 SURVIVED += ("skipped_by_a_guard", "skipped_by_its_own_check")
 EXPECTED = {
@@ -23,6 +25,10 @@ EXPECTED = {
     "printed_in_the_first_step": [["exception", 0, FIRST]],
     "all_skipped": [["exception", 0, FIRST]],
     "all_skipped_by_a_guard": [["exception", 0, FIRST]],
+    **{f"refused_and_{name}": [["non-finite", 5, BATCH]] for name in REFUSED},
+    "refused_and_left_with_no_loader": [["non-finite", 5, []]],
+    "refused_and_left_in_red": [["non-finite", 5, []]],
+    "the_rest_refused": [["non-finite", 5, BATCH]],
     "two_skipped": [["survived", 5, [*BATCH, 76, 77, 78, 79]]],
     "two_skipped_with_no_loader": [["survived", 5, []]],
     "unreadable_and_skipped": [["survived", 5, [21]]],
@@ -152,3 +158,56 @@ def test_output_that_the_script_never_flushes_is_kept(errdiag):
     script(errdiag, body, BARE)
     process = errdiag("run", "--", "env", "-u", "PYTHONUNBUFFERED", PYTHON, "train.py")
     assert process.stdout.startswith("the last words\n")
+
+
+REFUSING = """
+    X = torch.rand(64, 4)
+    X[21, 2] = -1
+    for x in DataLoader(X, 4):
+        loss = model(x.log()).pow(2).mean()
+        if loss.isnan():
+            {}
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(("way", "severity"), [("break", "error"), ("continue", "warning")])
+def test_a_refused_loss_is_an_error_unless_training_goes_on(errdiag, way, severity):
+    script(errdiag, REFUSING.format(way))
+    report = errdiag.report("run", "--", PYTHON, "train.py", exit=int(severity == "error"))
+    [finding] = report["findings"]
+    assert (finding["rule"], finding["severity"]) == ("non-finite", severity)
+    assert (finding["indices"], finding["sample_indices"]) == ([5], BATCH)
+
+
+def test_a_refused_loss_is_traced_to_its_line_and_sample(errdiag):
+    script(errdiag, REFUSING.format("break"))
+    report = errdiag.report("run", "--trace-step", "5", "--", PYTHON, "train.py", exit=1)
+    finding = root_of(report)
+    assert place(finding) == ("train.py", line_of(errdiag, "x.log()"))
+    assert finding["sample_indices"] == [21]
+
+
+@pytest.mark.parametrize("stop", ["breakpoint()", "pdb.post_mortem()"])
+def test_a_debugger_in_a_handler_keeps_its_variables(errdiag, stop):
+    body = f"""
+        import pdb
+
+        def main():
+            for x in (torch.ones(4), torch.ones(3)):
+                marker = float("nan")
+                try:
+                    model(x).sum().backward() if len(x) == 4 else x[7]
+                except IndexError:
+                    {stop}
+                    pass
+                optimizer.step()
+            print("kept", marker)
+
+        main()
+    """
+    script(errdiag, body)
+    stdout = errdiag("run", "--", PYTHON, "train.py", input="p marker\np len(x)\nc\n").stdout
+    assert "(Pdb) nan\n(Pdb) 3\n(Pdb) kept nan" in stdout

@@ -71,6 +71,8 @@ class Batches:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.on_delivery: list[Callable[[BatchSource, Batch, Any], None]] = []
+        #: The script may have left the newest batch without training on it.
+        self.on_passed_over: list[Callable[[], None]] = []
         self._begin()
         recorder.on_fork.append(self._begin)
 
@@ -145,6 +147,18 @@ class Batches:
         """Note that the batches used so far have been through an update."""
         if self.source:
             self.source.finished = self.source.used
+
+    def may_be_unused(self) -> bool:
+        """Whether the batch in hand has had no gradient yet, as far as a loader shows."""
+        source = self.source
+        return source is None or source.delivered - 1 > source.used
+
+    def leave(self, source: BatchSource) -> None:
+        """Note that the script asks for the next batch, or has dropped its iterator."""
+        is_for_training = source.used >= 0 or self._trained is None
+        if self._is_fresh and source is self.source and is_for_training:
+            for listener in self.on_passed_over:
+                listener()
 
     def left_unused(self) -> int:
         """How many batches came after the last that was trained on, in the same pass."""

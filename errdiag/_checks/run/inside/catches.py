@@ -37,7 +37,9 @@ class _Catch:
 class Catches:
     """One after which training never went on is the job's death. Any other is a warning."""
 
-    def __init__(self, recorder: Recorder, steps: Steps, deaths: Deaths) -> None:
+    def __init__(
+        self, recorder: Recorder, steps: Steps, deaths: Deaths, handlers: Handlers
+    ) -> None:
         self._recorder, self._steps, self._deaths = recorder, steps, deaths
         hooks = recorder.hooks("Errors that the script catches")
         # Not before there is a suspect, as every batch pays for a listener.
@@ -47,7 +49,7 @@ class Catches:
         self._begin()
         recorder.on_fork.append(self._begin)
         deaths.on_goodbye.append(hooks.guarded(self._on_goodbye))
-        Handlers(recorder, hooks, self._judge)
+        handlers.on_error.append(self._judge)
 
     def _begin(self) -> None:
         self._streak: tuple[_Catch, _Catch, int] | None = None  # the first, the last, how many
@@ -144,7 +146,7 @@ class Catches:
         elif (unused := self._steps.batches.left_unused()) >= _FEWEST_UNUSED:
             self._recorder.not_checked(
                 f"The last {unused:,} batches of the last pass that was trained on: they got no "
-                "gradient. An `except` block that says nothing may have skipped them."
+                "gradient. The script may have skipped them for an error that it does not tell."
             )
 
 

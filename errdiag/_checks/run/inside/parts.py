@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from errdiag._checks.run.inside.deaths import Deaths
+from errdiag._checks.run.inside.handlers import Handlers
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.saves import Saves
 from errdiag._checks.run.inside.steps import Steps
@@ -17,4 +18,5 @@ class Parts:
     steps: Steps
     deaths: Deaths
     saves: Saves
+    handlers: Handlers
     torch_steps: TorchSteps | None = None  # set before any other hook on the import of torch runs

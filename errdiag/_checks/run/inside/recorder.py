@@ -124,6 +124,11 @@ class Recorder:
             for begin in self.on_training:
                 begin()
 
+    @property
+    def is_training(self) -> bool:
+        """False as well once the interpreter is being taken down, when no global is safe to use."""
+        return self.record.is_trainer and not self.record.has_said_goodbye
+
     def progress(self) -> None:
         """Restart the clocks. A process that goes on has not died of what it last raised."""
         if not self.record.is_trainer:

@@ -12,6 +12,7 @@ from errdiag._checks.run.inside.answers import Answers
 from errdiag._checks.run.inside.batches import Batches
 from errdiag._checks.run.inside.catches import Catches
 from errdiag._checks.run.inside.deaths import Deaths
+from errdiag._checks.run.inside.handlers import Handlers
 from errdiag._checks.run.inside.parts import Parts
 from errdiag._checks.run.inside.recorder import Recorder
 from errdiag._checks.run.inside.saves import Saves
@@ -36,9 +37,10 @@ def start(folder: str) -> None:
     recorder = Recorder(folder, plan)
     recorder.check_in()
     steps = Steps(recorder, Batches(recorder))
-    parts = Parts(recorder, steps, Deaths(recorder, steps), Saves(recorder, steps))
-    Answers(recorder, parts.deaths)
-    Catches(recorder, steps, parts.deaths)
+    deaths = Deaths(recorder, steps)
+    parts = Parts(recorder, steps, deaths, Saves(recorder, steps), Handlers(recorder))
+    Answers(recorder, deaths)
+    Catches(recorder, steps, deaths, parts.handlers)
     recorder.hooks("PyTorch").when_imported("torch", partial(_watch_torch, parts))
     for name in _FRAMEWORKS:
         when_imported(name, partial(_on_framework, parts, name))
@@ -75,3 +77,4 @@ def _watch_torch(parts: Parts, torch: Any) -> None:
     TorchLoaders(parts.recorder, parts.steps, parts.deaths)
     parts.torch_steps = TorchSteps(parts.recorder, parts.steps, torch)
     _install(parts, "step_errors", "The field and the row of an index error")
+    _install(parts, "refused_losses", "A loss that the script refuses")

@@ -98,7 +98,9 @@ class TorchLoaders:
             self._sources[loader] = BatchSource(_name_of(loader.dataset), weakref.ref(loader))
             self._note_order(loader.dataset)
         is_map = iterator._dataset_kind == 0
-        self._passes[iterator] = _Pass(self._sources[loader], weakref.ref(iterator), is_map)
+        source = self._sources[loader]
+        reference = weakref.ref(iterator, lambda _: self._steps.batches.leave(source))
+        self._passes[iterator] = _Pass(source, reference, is_map)
 
     def _on_dataset(self, dataset: Any) -> None:
         shared = self._recorder.record.shared
@@ -122,6 +124,8 @@ class TorchLoaders:
 
     def _ask(self, iterator: Any) -> None:
         if self._is_the_trainers():
+            if source := self._steps.batches.source:
+                self._steps.batches.leave(source)
             self._recorder.progress()
             self._recorder.pulse.slots[WAITING] = 1
             self._outlives_failures |= self._failed is not None

@@ -48,6 +48,7 @@ class TorchSteps:
         self._has_gradients = self._takes_gradients = False
         self._calls_backward = self._is_in_grad = False
         self._depth = 0
+        self._last_used: Any = None  # the loss of the last backward pass
         self.weights = Weights(self._torch, self._hooks.guarded(self._flush))
         self._scaler: Callable[[], Any] = lambda: None
         self._finite_after = -1  # the last step after which all weights were finite
@@ -109,13 +110,29 @@ class TorchSteps:
         self._depth += 1
         if self._depth > 1:  # activation checkpointing
             return
-        steps = self._steps
-        steps.begin_update()
+        self._steps.begin_update()
         self._recorder.pulse.slots[BACKWARDS] += 1
         self._has_gradients = self._takes_gradients = True
         is_one = isinstance(tensors, (list, tuple)) and len(tensors) == 1
-        loss: Any = tensors[0] if is_one else tensors
-        if (value := self._value_of(loss)) is not None:
+        self._take(tensors[0] if is_one else tensors)
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._depth > 0
+
+    def refuse(self, loss: Any) -> None:
+        """Count a bad loss as this step's, though the script takes no gradient of it."""
+        self._take(loss)
+        self._last_used = None
+        self._flush()
+
+    def has_just_used_a_bad_loss(self) -> bool:
+        return self._last_used is not None and not math.isfinite(self._last_used)
+
+    def _take(self, loss: Any) -> None:
+        steps = self._steps
+        self._last_used = value = self._value_of(loss)
+        if value is not None:
             is_bad = type(value) is float and not math.isfinite(value)
             self._now().losses.append((value, steps.batches.use(has_gone_bad=is_bad)))
             if len(self._held[-1].losses) > _MOST_HELD_BACK:
