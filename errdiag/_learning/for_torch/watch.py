@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from errdiag._learning.for_torch import tensors
+from errdiag._learning.for_torch.lapses import Lapses
 from errdiag._learning.for_torch.omissions import Omissions
 from errdiag._learning.for_torch.stale import StaleGradients
 from errdiag._learning.for_torch.updates import Updates
@@ -39,6 +40,7 @@ class TorchWatch:
         self._lag = int(counted_first)
         self._known: dict[int, _Known] = {}  # by the optimizer's id
         self._omissions = Omissions(verdicts, self.optimizers)
+        self._lapses = Lapses(verdicts)
         self.updates = Updates(verdicts, losses, self._names, self.optimizers)
         self.updates.reached = self._omissions.outside
         self.optimizers_made = 0
@@ -65,6 +67,7 @@ class TorchWatch:
         return known[key]
 
     def before_backward(self, loss: Any) -> None:
+        self._lapses.before_backward()
         if self.updates.count <= self._alert_until and self._may_look():
             self.updates.before_backward()
             self._omissions.before_backward(loss, self.updates.count)
@@ -73,6 +76,7 @@ class TorchWatch:
 
     def after_update(self, optimizer: Any, scaler: Any = None) -> None:
         known = self._known.get(id(optimizer)) or self.add_optimizer(optimizer, is_new=False)
+        self._lapses.after_update()
         step = self._verdicts.now() - self._lag
         is_due = self.updates.counts(optimizer, step)
         count = known.last_update = self.updates.count

@@ -10,7 +10,7 @@ import warnings
 import weakref
 
 import torch
-from loop_jobs import MODEL, Unreadable, X, fit, loss_of, run_each, spoiled
+from loop_jobs import MODEL, Unreadable, X, fit, loss_of, run_each
 from torch.utils.data import DataLoader
 
 BATCHES = list(X.split(4))
@@ -193,63 +193,6 @@ def skipped_by_its_own_check():
         loss_of(x).backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-def fit_and_refuse(batches, say=print, leaves=False):
-    optimizer = torch.optim.SGD(MODEL.parameters(), 0.01)
-    for x in batches:
-        loss = loss_of(x)
-        if not torch.isfinite(loss):
-            say("the loss is NaN")
-            if leaves:
-                break
-            continue
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def refused_and_left():
-    fit_and_refuse(spoiled(), leaves=True)
-
-
-def refused_and_left_in_silence():
-    fit_and_refuse(spoiled(), say=len, leaves=True)
-
-
-def refused_and_left_with_no_loader():
-    spoiled()
-    fit_and_refuse(BATCHES, say=logging.warning, leaves=True)
-
-
-def refused_and_left_in_red():
-    spoiled()
-    fit_and_refuse(BATCHES, say=lambda _: print("\x1b[31mNaN\x1b[0m"), leaves=True)
-
-
-def refused_and_skipped():
-    fit_and_refuse(spoiled())
-
-
-def refused_and_skipped_in_silence():
-    fit_and_refuse(spoiled(), say=len)
-
-
-def the_rest_refused():
-    X[21:] = torch.nan
-    fit_and_refuse(DataLoader(X, 4), say=len)
-
-
-def healthy_talk_of_infinity():
-    optimizer, best_loss = torch.optim.SGD(MODEL.parameters(), 0.01), torch.tensor(torch.inf)
-    for step, x in enumerate(DataLoader(X, 4)):
-        loss = loss_of(x)
-        print(f"best: {best_loss}")
-        if step % 2:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    assert best_loss > loss
 
 
 def healthy_fallback_in_the_loop():

@@ -1,10 +1,13 @@
 """Small jobs for `errdiag run`, and ways to look at what they leave."""
 
+import json
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
+from command import Command
 
 PYTHON = sys.executable
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
@@ -54,6 +57,12 @@ def line_of(errdiag, text, name="train.py"):
     lines = (errdiag.folder / name).read_text().splitlines()
     [number] = [n for n, line in enumerate(lines, 1) if text in line]
     return number
+
+
+def findings_of(folder, file, names):
+    """Runs those jobs of `file`, as loop_jobs.py does. Gives a job's faults and `not_checked`."""
+    Command(folder)("run", "--", PYTHON, Path(__file__).with_name(file), *names)
+    return lambda name: json.loads((folder / f"{name}.json").read_text())
 
 
 def root_of(report):

@@ -1,11 +1,7 @@
 """An error that the script catches is its death if training never went on, and else a warning."""
 
-import json
-from pathlib import Path
-
 import pytest
-from checks.run.run_kit import BARE, PYTHON, line_of, place, root_of, script
-from command import Command
+from checks.run.run_kit import BARE, PYTHON, findings_of, line_of, place, root_of, script
 
 BATCH, FIRST = [20, 21, 22, 23], [0, 1, 2, 3]
 TOLD = ("printed", "warned", "logged_to_a_file", "printed_through_a_tee", "printed_before_a_break")
@@ -13,8 +9,6 @@ TOLD += ("printed_before_an_evaluation", "the_rest_skipped")
 HEALTHY = ("probe", "metric_that_is_undefined", "end_of_an_epoch", "ways_to_stop")
 HEALTHY += ("fallback_in_a_helper", "evaluation_on_the_training_data", "export_that_fails")
 HEALTHY += ("fallback_in_the_model", "fallback_in_the_loop")
-HEALTHY += ("talk_of_infinity",)
-REFUSED = ("left", "left_in_silence", "skipped", "skipped_in_silence")
 SURVIVED = ("one_of_a_sweep", "skipped_in_a_helper", "skipped_for_its_memory")
 SURVIVED += ("skipped_by_a_guard", "skipped_by_its_own_check")
 EXPECTED = {
@@ -25,10 +19,6 @@ EXPECTED = {
     "printed_in_the_first_step": [["exception", 0, FIRST]],
     "all_skipped": [["exception", 0, FIRST]],
     "all_skipped_by_a_guard": [["exception", 0, FIRST]],
-    **{f"refused_and_{name}": [["non-finite", 5, BATCH]] for name in REFUSED},
-    "refused_and_left_with_no_loader": [["non-finite", 5, []]],
-    "refused_and_left_in_red": [["non-finite", 5, []]],
-    "the_rest_refused": [["non-finite", 5, BATCH]],
     "two_skipped": [["survived", 5, [*BATCH, 76, 77, 78, 79]]],
     "two_skipped_with_no_loader": [["survived", 5, []]],
     "unreadable_and_skipped": [["survived", 5, [21]]],
@@ -38,22 +28,19 @@ EXPECTED = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    errdiag = Command(tmp_path_factory.mktemp("catches"))
-    jobs = Path(__file__).with_name("catch_jobs.py")
-    errdiag("run", "--", PYTHON, jobs, *EXPECTED, "the_rest_skipped_in_silence")
-    return errdiag.folder
+def found(tmp_path_factory):
+    names = [*EXPECTED, "the_rest_skipped_in_silence"]
+    return findings_of(tmp_path_factory.mktemp("catches"), "catch_jobs.py", names)
 
 
 @pytest.mark.parametrize("job", EXPECTED)
-def test_the_outcome_the_step_and_the_samples(folder, job):
-    found, not_checked = json.loads((folder / f"{job}.json").read_text())
-    assert (found, not_checked) == (EXPECTED[job], [])
+def test_the_outcome_the_step_and_the_samples(found, job):
+    assert found(job) == [EXPECTED[job], []]
 
 
-def test_batches_that_were_skipped_in_silence_are_not_passed_as_checked(folder):
-    found, [sentence] = json.loads((folder / "the_rest_skipped_in_silence.json").read_text())
-    assert (found, sentence[:20]) == ([], "The last 15 batches ")
+def test_batches_that_were_skipped_in_silence_are_not_passed_as_checked(found):
+    findings, [sentence] = found("the_rest_skipped_in_silence")
+    assert (findings, sentence[:20]) == ([], "The last 15 batches ")
 
 
 SKIPPING = """
@@ -158,36 +145,6 @@ def test_output_that_the_script_never_flushes_is_kept(errdiag):
     script(errdiag, body, BARE)
     process = errdiag("run", "--", "env", "-u", "PYTHONUNBUFFERED", PYTHON, "train.py")
     assert process.stdout.startswith("the last words\n")
-
-
-REFUSING = """
-    X = torch.rand(64, 4)
-    X[21, 2] = -1
-    for x in DataLoader(X, 4):
-        loss = model(x.log()).pow(2).mean()
-        if loss.isnan():
-            {}
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-"""
-
-
-@pytest.mark.parametrize(("way", "severity"), [("break", "error"), ("continue", "warning")])
-def test_a_refused_loss_is_an_error_unless_training_goes_on(errdiag, way, severity):
-    script(errdiag, REFUSING.format(way))
-    report = errdiag.report("run", "--", PYTHON, "train.py", exit=int(severity == "error"))
-    [finding] = report["findings"]
-    assert (finding["rule"], finding["severity"]) == ("non-finite", severity)
-    assert (finding["indices"], finding["sample_indices"]) == ([5], BATCH)
-
-
-def test_a_refused_loss_is_traced_to_its_line_and_sample(errdiag):
-    script(errdiag, REFUSING.format("break"))
-    report = errdiag.report("run", "--trace-step", "5", "--", PYTHON, "train.py", exit=1)
-    finding = root_of(report)
-    assert place(finding) == ("train.py", line_of(errdiag, "x.log()"))
-    assert finding["sample_indices"] == [21]
 
 
 @pytest.mark.parametrize("stop", ["breakpoint()", "pdb.post_mortem()"])

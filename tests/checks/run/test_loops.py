@@ -1,11 +1,7 @@
 """However a PyTorch loop is written, its fault has the right step and samples."""
 
-import json
-from pathlib import Path
-
 import pytest
-from checks.run.run_kit import PYTHON
-from command import Command
+from checks.run.run_kit import findings_of
 
 BATCH = [20, 21, 22, 23]
 NANS = ("grad_and_an_optimizer", "grad_alone", "attacked", "evaluating_first", "read_by_a_thread")
@@ -27,13 +23,10 @@ EXPECTED = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    errdiag = Command(tmp_path_factory.mktemp("loops"))
-    errdiag("run", "--", PYTHON, Path(__file__).with_name("loop_jobs.py"), *EXPECTED)
-    return errdiag.folder
+def found(tmp_path_factory):
+    return findings_of(tmp_path_factory.mktemp("loops"), "loop_jobs.py", EXPECTED)
 
 
 @pytest.mark.parametrize("job", EXPECTED)
-def test_the_rule_the_step_and_the_samples(folder, job):
-    found, not_checked = json.loads((folder / f"{job}.json").read_text())
-    assert (found, not_checked) == (EXPECTED[job], [])
+def test_the_rule_the_step_and_the_samples(found, job):
+    assert found(job) == [EXPECTED[job], []]

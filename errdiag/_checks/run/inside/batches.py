@@ -71,7 +71,7 @@ class Batches:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.on_delivery: list[Callable[[BatchSource, Batch, Any], None]] = []
-        #: The script may have left the newest batch without training on it.
+        #: The script may have left the newest batch before its update.
         self.on_passed_over: list[Callable[[], None]] = []
         self._begin()
         recorder.on_fork.append(self._begin)
@@ -148,15 +148,19 @@ class Batches:
         if self.source:
             self.source.finished = self.source.used
 
+    def last_used(self) -> Batch | None:
+        recent = reversed(self.source.recent) if self.source else ()
+        return next((b for b in recent if self.source and b.number == self.source.used), None)
+
     def may_be_unused(self) -> bool:
         """Whether the batch in hand has had no gradient yet, as far as a loader shows."""
-        source = self.source
-        return source is None or source.delivered - 1 > source.used
+        return self.source is None or self._is_fresh
 
     def leave(self, source: BatchSource) -> None:
         """Note that the script asks for the next batch, or has dropped its iterator."""
         is_for_training = source.used >= 0 or self._trained is None
-        if self._is_fresh and source is self.source and is_for_training:
+        is_unfinished = self._is_fresh or source.finished < source.used
+        if is_unfinished and source is self.source and is_for_training:
             for listener in self.on_passed_over:
                 listener()
 

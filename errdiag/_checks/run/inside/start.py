@@ -77,4 +77,4 @@ def _watch_torch(parts: Parts, torch: Any) -> None:
     TorchLoaders(parts.recorder, parts.steps, parts.deaths)
     parts.torch_steps = TorchSteps(parts.recorder, parts.steps, torch)
     _install(parts, "step_errors", "The field and the row of an index error")
-    _install(parts, "refused_losses", "A loss that the script refuses")
+    _install(parts, "refusals", "A loss or a gradient that the script refuses")

@@ -104,7 +104,7 @@ class Steps:
         if bad and (known is None or known.failure.severity == "warning"):
             self._bad_loss(reading, *bad, earlier=known)
         elif reading.losses and known and not bad and not self.is_spoiled:
-            self._recovered(known)
+            self._recovered(known, reading.step)
         for listener in self.on_reading:
             listener(reading)
 
@@ -123,7 +123,7 @@ class Steps:
         is_exact = first == reading.step
         when = "in this step" if is_exact else f"in one of the steps {first} to {reading.step}"
         message = f"the loss was finite, but {name} stopped being finite {when}"
-        failure = self._failure(message, "update", {"poisoned": name})
+        failure = self.failure(message, "update", {"poisoned": name})
         batches = [batch for _, batch in reading.losses if batch and is_exact]
         samples = [index for batch in batches for index in batch.indices]
         fault = RunFault(
@@ -135,7 +135,7 @@ class Steps:
         self, reading: StepReading, loss: float, batch: Batch | None, earlier: RunFault | None
     ) -> None:
         message = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
-        failure = self._failure(message, "loss", {"dataset": batch.source} if batch else {})
+        failure = self.failure(message, "loss", {"dataset": batch.source} if batch else {})
         fault = RunFault(
             failure=replace(failure, phase="forward"),
             time=reading.time,
@@ -145,13 +145,15 @@ class Steps:
         )
         self._recorder.add_fault(NON_FINITE, fault)
 
-    def _recovered(self, known: RunFault) -> None:
-        if known.failure.severity != "warning":
+    def _recovered(self, known: RunFault, step: int) -> None:
+        # Beside a bad gradient the loss is finite, so only a whole step shows a recovery.
+        is_stuck = known.failure.kind == "gradient" and step >= self.count
+        if known.failure.severity != "warning" and not is_stuck:
             message = f"{known.failure.message}, and is finite again in later steps"
             failure = replace(known.failure, message=message, severity="warning")
             self._recorder.add_fault(NON_FINITE, replace(known, failure=failure))
 
-    def _failure(self, message: str, kind: str, context: dict[str, str]) -> Failure:
+    def failure(self, message: str, kind: str, context: dict[str, str]) -> Failure:
         """It has no location: the line of the update is not the one that made the value."""
         context |= {"seen_at": str(self.site[0])} if self.site else {}
         return Failure("non-finite", message, category="compute", kind=kind, context=context)

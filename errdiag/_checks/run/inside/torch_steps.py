@@ -37,6 +37,7 @@ class TorchSteps:
         self._recorder, self._steps, self._torch = recorder, steps, torch
         self._hooks = hooks = recorder.hooks("The steps and their losses")
         self.before_backward: list[Callable[[Any], None]] = []  # with the loss
+        self.on_refused_gradient: list[Callable[[Any], None]] = []  # with its weight
         self._has_optimizer = False
         self._begin()
         recorder.on_fork.append(self._begin)
@@ -48,6 +49,7 @@ class TorchSteps:
         self._has_gradients = self._takes_gradients = False
         self._calls_backward = self._is_in_grad = False
         self._depth = 0
+        self._passes = self._most_passes = 0  # backward: in this step, and in any before it
         self._last_used: Any = None  # the loss of the last backward pass
         self.weights = Weights(self._torch, self._hooks.guarded(self._flush))
         self._scaler: Callable[[], Any] = lambda: None
@@ -113,6 +115,7 @@ class TorchSteps:
         self._steps.begin_update()
         self._recorder.pulse.slots[BACKWARDS] += 1
         self._has_gradients = self._takes_gradients = True
+        self._passes += 1
         is_one = isinstance(tensors, (list, tuple)) and len(tensors) == 1
         self._take(tensors[0] if is_one else tensors)
 
@@ -125,6 +128,11 @@ class TorchSteps:
         self._take(loss)
         self._last_used = None
         self._flush()
+
+    def is_update_overdue(self) -> bool:
+        """Whether so many gradients have always led to one. GradScaler sees to its own."""
+        is_scaled = getattr(self._scaler(), "_scale", None) is not None
+        return 0 < self._most_passes <= self._passes and not is_scaled
 
     def has_just_used_a_bad_loss(self) -> bool:
         return self._last_used is not None and not math.isfinite(self._last_used)
@@ -174,6 +182,7 @@ class TorchSteps:
         self.weights.add(optimizer)
         if self._has_gradients or not self._takes_gradients:
             self._has_gradients = False
+            self._passes, self._most_passes = 0, max(self._passes, self._most_passes)
             step = self._now()
             step.canary, step.rate = self.weights.canary(optimizer), self.weights.rate()
             self._steps.complete()

@@ -58,13 +58,20 @@ class Weights:
 
     def spoiled(self) -> Any:
         """The first weight that holds a NaN or an infinity, or None."""
-        weights = [weight for weight in self if _size(weight)]
-        if not weights:
+        return self._first_bad([(weight, _local(weight)) for weight in self if _size(weight)])
+
+    def with_a_bad_gradient(self) -> Any:
+        graded = (w for w in self if w.grad is not None and _size(w.grad))
+        return self._first_bad([(weight, _local(weight.grad)) for weight in graded])
+
+    def _first_bad(self, pairs: list[tuple[Any, Any]]) -> Any:
+        """Each is a weight, and the values to look at."""
+        if not pairs:
             return None
-        norms = read_scalars(self._torch, self._torch._foreach_norm(list(map(_local, weights))))
+        norms = read_scalars(self._torch, self._torch._foreach_norm([part for _, part in pairs]))
         # In half precision the norm of finite weights may overflow.
-        suspects = (w for w, norm in zip(weights, norms, strict=True) if not math.isfinite(norm))
-        return next((w for w in suspects if not _local(w).isfinite().all()), None)
+        suspects = (p for p, norm in zip(pairs, norms, strict=True) if not math.isfinite(norm))
+        return next((weight for weight, part in suspects if not part.isfinite().all()), None)
 
     def name_of(self, weight: Any) -> str:
         """Its longest path in any module."""

@@ -49,6 +49,7 @@ class Tracing:
         self._early: RunFault | None = None  # a bad loss before the step that was asked for
         self._loss: float | None = None
         parts.torch_steps.before_backward.append(hooks.guarded(self._before_backward))
+        parts.torch_steps.on_refused_gradient.append(hooks.guarded(self._on_refused_gradient))
         hooks.around(torch.autograd, "backward", after=self._after_backward)
         hooks.around(sys, "exit", before=self._on_exit)
         parts.deaths.explainers.insert(0, hooks.guarded(self._explain))
@@ -90,9 +91,7 @@ class Tracing:
         self._tracers.begin(len(self._passes) - 1)
 
     def _before_backward(self, loss: Any) -> None:
-        source = self._steps.batches.source
-        used = (batch for batch in source.recent if batch.number == source.used) if source else ()
-        self._passes[-1] = (self._steps.count, next(iter(used), None))
+        self._passes[-1] = (self._steps.count, self._steps.batches.last_used())
         loss = getattr(loss, "_local_tensor", loss)
         if is_inexact(loss):
             self._loss = to_float(loss)
@@ -100,6 +99,12 @@ class Tracing:
                 if self._steps.count >= (self._recorder.plan.trace_step or 0):
                     self._report(fault)
                 self._early = self._early or fault
+
+    def _on_refused_gradient(self, weight: Any) -> None:
+        if self._steps.count >= (self._recorder.plan.trace_step or 0):
+            local = getattr(weight.grad, "_local_tensor", weight.grad)
+            path = f"{self._weights.name_of(weight)}.grad"
+            self._report(self._fault(local, Spoiled("state", path, count_non_finite([local])[0])))
 
     def _after_backward(self, *_: Any, **__: Any) -> None:
         if torch._C._current_autograd_node() is None:  # else it is activation checkpointing's
