@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import shlex
-import socket
 import tempfile
 import time
 from collections.abc import Sequence
@@ -43,7 +42,7 @@ class Watch:
     ) -> None:
         self._plan, self._config, self._monitor, self._folder = plan, config, monitor, folder
         self._words = command
-        host, now = socket.gethostname(), time.time()
+        host, now = os.uname().nodename, time.time()
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{host}-{os.getpid()}-{now % 1 * 1000:03.0f}"
         self.node = NodeRecord(
             name=name, host=host, command_line=shlex.join(command), pid=0, started=now, updated=now

@@ -11,6 +11,7 @@ import os
 import queue
 import sys
 import threading
+import weakref
 
 import torch
 import torch._dynamo  # every optimizer imports it, so the forks share it
@@ -202,6 +203,18 @@ def healthy_input_that_is_trained():
         loss_of(x).backward()
         x.data -= x.grad
         x.grad = None
+
+
+def healthy_batch_that_is_copied_and_dropped():
+    """As one that is moved to a device, which errdiag must not keep past its backward pass."""
+    optimizer, alive = torch.optim.SGD(MODEL.parameters(), 0.01), weakref.WeakSet()
+    for x in DataLoader(X, 4):
+        alive.add(x)
+        x = x.clone()
+        loss_of(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert not alive
 
 
 def healthy_early_stop():

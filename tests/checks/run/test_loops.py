@@ -7,7 +7,7 @@ BATCH = [20, 21, 22, 23]
 NANS = ("grad_and_an_optimizer", "grad_alone", "attacked", "evaluating_first", "read_by_a_thread")
 NANS += ("func_grad", "func_grad_of_each_sample", "one_loss_for_each_sample")
 HEALTHY = ("accumulation_by_hand", "input_that_is_trained", "early_stop", "skip_of_a_batch")
-HEALTHY += ("func_grad", "slope_in_the_loss")
+HEALTHY += ("func_grad", "slope_in_the_loss", "batch_that_is_copied_and_dropped")
 EXPECTED = {
     **{name: [["non-finite", 5, BATCH]] for name in (*NANS, "zipped")},
     "cycled": [["non-finite", 25, BATCH]],

@@ -43,7 +43,8 @@ def test_what_has_no_plain_numbers_has_no_mark():
         assert mark_of(array) is None
 
 
-def test_the_first_arrays_of_a_nested_batch_are_found_in_order():
+def test_the_first_arrays_of_a_nested_batch_are_found():
     arrays = [np.full(1, number) for number in range(12)]
     batch = {"text": ["a", "b"], "pair": (arrays[0], {"x": arrays[1]}), "rest": arrays[2:]}
-    assert [int(array[0]) for array in arrays_in(batch)] == list(range(8))
+    assert [int(array[0]) for array in arrays_in(batch)] == [0, *range(2, 9)]
+    assert arrays_in([torch.ones(1, device="meta")], on_the_host=True) == []

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import _thread
 import sys
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from errdiag._checks.run.inside.frames import variables_of
 from errdiag._checks.run.inside.marks import Mark, arrays_in, mark_of
@@ -26,12 +27,27 @@ _MOST_MATCHES = 300
 _USES_TO_FILL_A_QUEUE = 16
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Marks are much of what a step would pay, and one that is trained on at once needs none."""
+
     number: int  # among those of its source
     indices: Sequence[int]  # empty for a stream
-    marks: tuple[Mark, ...]  # of its first arrays
     source: str  # the dataset's class
-    loader: Callable[[], Any] = lambda: None  # a weak reference, if it is PyTorch's
+    loader: Callable[[], Any]  # a weak reference, if it is PyTorch's
+    arrays: list[Any]  # its first ones, until it is marked
+    _marks: tuple[Mark, ...] | None = None
+
+    @property
+    def marks(self) -> tuple[Mark, ...]:
+        if self._marks is None:
+            arrays = (each() if type(each) is weakref.ref else each for each in self.arrays)
+            self._marks, self.arrays = tuple(filter(None, map(mark_of, arrays))), []
+        return self._marks
+
+    def let_go(self) -> None:
+        """From now on it can be marked only while the script itself keeps its arrays."""
+        self.arrays = list(map(weakref.ref, self.arrays))
 
     def context(self, guilty: Sequence[int]) -> dict[str, str]:
         """What a finding says of where these of its samples come from."""
@@ -80,12 +96,15 @@ class Batches:
         self.source: BatchSource | None = None  # the last to deliver, or to be trained on
         self._trained: BatchSource | None = None
         self._interrupted: BatchSource | None = None  # by another, since the last use
+        self._unused: Batch | None = None  # the newest, while it holds its arrays
         self._is_fresh = False  # `source` has delivered since the last use
 
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
-        hosts = [array for array in arrays_in(data) if getattr(array, "is_cpu", True)]
-        marks = tuple(filter(None, map(mark_of, hosts)))
-        batch = Batch(source.delivered, indices, marks, source.name, source.loader)
+        hosts = arrays_in(data, on_the_host=True)
+        batch = Batch(source.delivered, indices, source.name, source.loader, hosts)
+        if self._unused:
+            self._mark_the_unused()
+        self._unused = batch
         source.recent.append(batch)
         source.delivered += 1
         if self._is_fresh and self.source is not source:
@@ -99,8 +118,20 @@ class Batches:
         for listener in self.on_delivery:
             listener(source, batch, data)
 
-    def use(self, *, has_gone_bad: bool = False) -> Batch | None:
+    def _mark_the_unused(self) -> None:
+        _, self._unused = self._unused and self._unused.marks, None
+
+    def use(self, *, has_gone_bad: bool = False, may_be_replayed: bool = False) -> Batch | None:
         """The batch that the caller is about to train on. A bad one is worth a search."""
+        batch = self._choose(has_gone_bad=has_gone_bad)
+        if batch and batch is self._unused and not may_be_replayed:
+            batch.let_go()
+            self._unused = None
+        else:
+            self._mark_the_unused()
+        return batch
+
+    def _choose(self, *, has_gone_bad: bool) -> Batch | None:
         other = self._interrupted
         if other:
             self._resume()

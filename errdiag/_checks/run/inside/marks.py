@@ -12,27 +12,25 @@ from typing import Any
 Mark = tuple[tuple[int, ...], int]
 
 _MOST_ARRAYS = 8
+_DEEPEST = 3
 _ELEMENTS = 61
 _LIBRARIES = {"Tensor": "torch", "ndarray": "numpy"}
 _SEQUENCES = (list, tuple)
 _CONTAINERS = (*_SEQUENCES, dict, UserDict)
 
 
-def arrays_in(value: Any) -> list[Any]:
-    """The first few arrays in a batch."""
-    found: list[Any] = []
-    _gather((value,), 3, found)
-    return found[:_MOST_ARRAYS]
-
-
-def _gather(values: Any, depth: int, found: list[Any]) -> None:
-    for value in itertools.islice(values, _MOST_ARRAYS):
-        kind = type(value)
+def arrays_in(value: Any, *, on_the_host: bool = False) -> list[Any]:
+    """The first few arrays in a batch, the shallowest first."""
+    found, waiting = [], [(value, _DEEPEST)]
+    for item, depth in waiting:
+        kind = type(item)
         if library := _LIBRARIES.get(kind.__name__):
-            if kind.__module__ == library:
-                found.append(value)
+            if kind.__module__ == library and (not on_the_host or getattr(item, "is_cpu", True)):
+                found.append(item)
         elif depth and issubclass(kind, _CONTAINERS):
-            _gather(value if issubclass(kind, _SEQUENCES) else value.values(), depth - 1, found)
+            members = item if issubclass(kind, _SEQUENCES) else item.values()
+            waiting += zip(members, itertools.repeat(depth - 1, _MOST_ARRAYS), strict=False)
+    return found[:_MOST_ARRAYS]
 
 
 def mark_of(array: Any) -> Mark | None:

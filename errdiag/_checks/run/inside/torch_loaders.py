@@ -58,7 +58,7 @@ class TorchLoaders:
         self._recorder, self._steps, self._deaths = recorder, steps, deaths
         self._hooks = hooks = recorder.hooks("The samples of each batch")
         self._sources: weakref.WeakKeyDictionary[Any, BatchSource] = weakref.WeakKeyDictionary()
-        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, _Pass] = {}  # by the iterator's id
         self._note_order = recorder.hooks("Whether a split is random").guarded(self._on_dataset)
         self._begin()
         recorder.on_fork.append(self._begin)
@@ -98,9 +98,13 @@ class TorchLoaders:
             self._sources[loader] = BatchSource(_name_of(loader.dataset), weakref.ref(loader))
             self._note_order(loader.dataset)
         is_map = iterator._dataset_kind == 0
-        source = self._sources[loader]
-        reference = weakref.ref(iterator, lambda _: self._steps.batches.leave(source))
-        self._passes[iterator] = _Pass(source, reference, is_map)
+        key, source, batches = id(iterator), self._sources[loader], self._steps.batches
+
+        def on_dropped(_: object) -> None:
+            self._passes.pop(key, None)
+            batches.leave(source)
+
+        self._passes[key] = _Pass(source, weakref.ref(iterator, on_dropped), is_map)
 
     def _on_dataset(self, dataset: Any) -> None:
         shared = self._recorder.record.shared
@@ -109,13 +113,13 @@ class TorchLoaders:
             self._recorder.write()
 
     def _on_reset(self, iterator: Any, *_: Any, **__: Any) -> None:
-        if known := self._passes.get(iterator):
+        if known := self._passes.get(id(iterator)):
             known.drawn.clear()
         self._workers = [*self._workers, *getattr(iterator, "_workers", ())][-_MOST_WORKERS:]
         self._workers = list(dict.fromkeys(self._workers))
 
     def _on_drawn(self, keys: Any, iterator: Any) -> None:
-        if (known := self._passes.get(iterator)) and known.is_map:
+        if (known := self._passes.get(id(iterator))) and known.is_map:
             indices = _as_indices(keys, iterator._auto_collation)
             known.drawn[getattr(iterator, "_send_idx", 0)], self._drawn = indices, (keys, indices)
 
@@ -134,13 +138,13 @@ class TorchLoaders:
                 self._steps.mark_loop()
 
     def _deliver(self, data: Any, iterator: Any) -> None:
-        if self._is_the_trainers() and (known := self._passes.get(iterator)):
+        if self._is_the_trainers() and (known := self._passes.get(id(iterator))):
             self._recorder.pulse.slots[WAITING] = 0
             known.source.iterator = known.iterator
             self._steps.batches.deliver(known.source, _taken(known, iterator), data)
 
     def _on_no_batch(self, error: BaseException, iterator: Any) -> None:
-        if self._is_the_trainers() and (known := self._passes.get(iterator)):
+        if self._is_the_trainers() and (known := self._passes.get(id(iterator))):
             self._recorder.pulse.slots[WAITING] = 0
             _taken(known, iterator)
             if isinstance(error, StopIteration):

@@ -119,7 +119,7 @@ class JaxSteps:
             if first:
                 source.lags.append(source.delivered - 1 - first.number)
                 source.newest_at_first_use = -1
-        return batches.use()
+        return batches.use(may_be_replayed=True)
 
     def _before_gradient(self, program: CompiledProgram, operands: Sequence[Any]) -> None:
         weights, earlier = [operands[at] for at in program.outline.weights], self._unapplied
