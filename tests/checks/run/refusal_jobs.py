@@ -72,6 +72,18 @@ def gradient_refused_and_left():
     fit_and_test_gradients([5], leaves=True)
 
 
+def accumulated_gradient_refused_and_left():
+    optimizer = torch.optim.SGD(MODEL.parameters(), 0.01)
+    for number, x in enumerate(DataLoader(X, 2)):
+        loss = loss_of(x)
+        (loss + ((loss * 0).sqrt() if number == 10 else 0)).backward()
+        if number % 2:
+            if not MODEL.weight.grad.isfinite().all():
+                break
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def the_last_gradients_refused():
     fit_and_test_gradients(range(70, 80))
 

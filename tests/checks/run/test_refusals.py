@@ -13,6 +13,7 @@ EXPECTED = {
     "refused_and_left_in_red": [["non-finite", 5, []]],
     "the_rest_refused": [["non-finite", 5, BATCH]],
     "gradient_refused_and_left": [["non-finite", 5, BATCH]],
+    "accumulated_gradient_refused_and_left": [["non-finite", 5, BATCH]],
     "the_last_gradients_refused": [["non-finite", 70, [280, 281, 282, 283]]],
     "gradients_refused_and_cleared": [["not-learning", 5, []]],
     **{f"healthy_{name}": [] for name in HEALTHY},

@@ -5,6 +5,7 @@ It looks when the script passes over a batch or an update, or speaks of a NaN.
 
 from __future__ import annotations
 
+import _thread
 import math
 import re
 import sys
@@ -53,6 +54,8 @@ class _Refusals:
         recorder = self._recorder
         if not recorder.is_training or recorder.pulse.slots[FETCHING] or self._torch.is_in_backward:
             return
+        if self._steps.thread not in (0, _thread.get_ident()):  # one that reads ahead, or logs
+            return
         is_unused, is_overdue = self._steps.batches.may_be_unused(), self._torch.is_update_overdue()
         now = time.monotonic()
         if not (is_unused or is_overdue) or now < self._due or is_in_a_debugger():
@@ -94,12 +97,11 @@ class _Refusals:
     def _describe(self) -> RunFault:
         message = "a gradient is not finite, so the script takes no step"
         failure = self._steps.failure(message, "gradient", {})
-        batch = self._steps.batches.last_used()
         return RunFault(
             failure=replace(failure, phase="backward"),
             time=time.time(),
             step=self._steps.count,
-            samples=list(batch.indices) if batch else [],
+            samples=self._torch.samples_of_the_step(),
         )
 
     def on_goodbye(self) -> None:

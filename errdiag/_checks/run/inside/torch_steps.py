@@ -134,6 +134,9 @@ class TorchSteps:
         is_scaled = getattr(self._scaler(), "_scale", None) is not None
         return 0 < self._most_passes <= self._passes and not is_scaled
 
+    def samples_of_the_step(self) -> list[int]:
+        return [index for _, batch in self._now().losses if batch for index in batch.indices]
+
     def has_just_used_a_bad_loss(self) -> bool:
         return self._last_used is not None and not math.isfinite(self._last_used)
 
