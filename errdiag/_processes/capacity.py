@@ -31,7 +31,8 @@ def free_memory(in_use: int = 0) -> int | None:
 def private_memory(pid: int | None) -> int | None:
     """A process's resident bytes, less the pages of files, which the kernel can take back."""
     # As bytes, since a training process pays for each look.
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+    path = f"/proc/{pid}/statm"
+    with contextlib.suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
         _, resident, of_files, *_ = map(int, file.read(256).split())
         return (resident - of_files) * mmap.PAGESIZE if resident else None
     return None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ast
-import linecache
 import signal
 
 from errdiag._core.failure import Failure, Location
 from errdiag._core.text import clip
 from errdiag._diagnose.classify import find_signature
+from errdiag._diagnose.source_loops import loops_in
 from errdiag._diagnose.stack_text import Dump
 from errdiag._diagnose.stacks import (
     choose_locations,
@@ -123,15 +122,10 @@ def _common_stack(stacks: list[Stack]) -> Stack:
 
 
 def _loop_around(file: str, lines: set[int]) -> int:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return min(lines)
     loops = [
         node.lineno
-        for node in ast.walk(tree)
-        if isinstance(node, ast.While | ast.For)
-        and node.lineno <= min(lines) <= max(lines) <= (node.end_lineno or 0)
+        for node in loops_in(file)
+        if node.lineno <= min(lines) <= max(lines) <= (node.end_lineno or 0)
     ]
     return max(loops, default=min(lines))
 

@@ -102,8 +102,7 @@ class Batches:
     def deliver(self, source: BatchSource, indices: Sequence[int], data: Any) -> None:
         hosts = arrays_in(data, on_the_host=True)
         batch = Batch(source.delivered, indices, source.name, source.loader, hosts)
-        if self._unused:
-            self._mark_the_unused()
+        self._mark_the_unused()
         self._unused = batch
         source.recent.append(batch)
         source.delivered += 1
@@ -119,7 +118,9 @@ class Batches:
             listener(source, batch, data)
 
     def _mark_the_unused(self) -> None:
-        _, self._unused = self._unused and self._unused.marks, None
+        unused, self._unused = self._unused, None
+        if unused:
+            unused.marks  # noqa: B018 - reading them makes them, and lets go of its arrays
 
     def use(self, *, has_gone_bad: bool = False, may_be_replayed: bool = False) -> Batch | None:
         """The batch that the caller is about to train on. A bad one is worth a search."""

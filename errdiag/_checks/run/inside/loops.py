@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import linecache
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
+
+from errdiag._diagnose.source_loops import loops_in
 
 #: The lines at which the user's frames have asked for a batch, or taken gradients.
 KnownLines = Mapping[CodeType, Iterable[int]]
@@ -21,10 +21,5 @@ def loop_around(known: KnownLines, frame: FrameType, line: int) -> range | None:
 
 @functools.lru_cache(maxsize=256)
 def _innermost_loop(file: str, line: int) -> range:
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError):  # it has been edited since the job began
-        return range(0)
-    loops = (node for node in nodes if isinstance(node, ast.For | ast.While))
-    spans = (range(node.lineno, (node.body[-1].end_lineno or 0) + 1) for node in loops)
+    spans = (range(node.lineno, (node.body[-1].end_lineno or 0) + 1) for node in loops_in(file))
     return min((span for span in spans if line in span), key=len, default=range(0))

@@ -50,7 +50,7 @@ class TorchSteps:
         self._calls_backward = self._is_in_grad = False
         self._depth = 0
         self._passes = self._most_passes = 0  # backward: in this step, and in any before it
-        self._last_used: Any = None  # the loss of the last backward pass
+        self._last_loss: Any = None  # that of the last backward pass
         self.weights = Weights(self._torch, self._hooks.guarded(self._flush))
         self._scaler: Callable[[], Any] = lambda: None
         self._finite_after = -1  # the last step after which all weights were finite
@@ -126,7 +126,7 @@ class TorchSteps:
     def refuse(self, loss: Any) -> None:
         """Count a bad loss as this step's, though the script takes no gradient of it."""
         self._take(loss)
-        self._last_used = None
+        self._last_loss = None
         self._flush()
 
     def is_update_overdue(self) -> bool:
@@ -138,11 +138,11 @@ class TorchSteps:
         return [index for _, batch in self._now().losses if batch for index in batch.indices]
 
     def has_just_used_a_bad_loss(self) -> bool:
-        return self._last_used is not None and not math.isfinite(self._last_used)
+        return self._last_loss is not None and not math.isfinite(self._last_loss)
 
     def _take(self, loss: Any) -> None:
         steps = self._steps
-        self._last_used = value = self._value_of(loss)
+        self._last_loss = value = self._value_of(loss)
         if value is not None:
             is_bad = type(value) is float and not math.isfinite(value)
             self._now().losses.append((value, steps.batches.use(has_gone_bad=is_bad)))
